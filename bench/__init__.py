@@ -1,0 +1,1 @@
+"""Benchmarks and experiments. See docs/benchmarks.md."""

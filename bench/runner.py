@@ -1,0 +1,209 @@
+"""Checks that contestants agree, times them in turns, and records the results."""
+
+import ctypes
+import dataclasses
+import datetime
+import gc
+import json
+import os
+import platform
+import re
+import time
+from collections.abc import Callable
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from gpu_ewc.__main__ import versions
+
+RESULTS = Path(__file__).parent / "results"
+OURS = "gpu_ewc"
+
+
+@dataclasses.dataclass
+class Case:
+    """One job. Each contestant does it when called, and returns arrays or a number to compare."""
+
+    operation: str
+    workload: str
+    contestants: dict[str, Callable]
+    #: The fewest bytes that the job has to move, where that is its floor.
+    floor_bytes: int | None = None
+    #: Called before each check (with True) and each round, to undo what contestants change.
+    reset: Callable = lambda checking: None
+    tolerance: float = 1e-5
+    #: Contestants that do a different job, as a yardstick, and are not compared.
+    yardsticks: tuple[str, ...] = ()
+    rounds: int = 15
+    #: Whether to leave out the wait for the device.
+    host_only: bool = False
+    notes: dict = dataclasses.field(default_factory=dict)
+
+
+def wait(device):
+    if device == "cuda":
+        torch.cuda.synchronize()
+
+
+def _sample(result):
+    """At most about 10,000 elements of each array, in float64 on the host."""
+    items = result.values() if isinstance(result, dict) else result
+    parts = []
+    for item in items if isinstance(result, dict | list | tuple) else [result]:
+        flat = torch.as_tensor(item).detach().reshape(-1)
+        parts.append(flat[:: 1 + len(flat) // 10_000].double().cpu())
+    return torch.cat(parts)
+
+
+def _status(field):
+    return 1024 * int(re.search(rf"{field}:\s+(\d+)", Path("/proc/self/status").read_text())[1])
+
+
+def peak_extra_bytes(call, device):
+    """How far one call raises the memory in use. On the host this needs Linux."""
+    gc.collect()
+    if device == "cuda":
+        import cupy
+
+        pool = cupy.get_default_memory_pool()
+        pool.free_all_blocks()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated() + pool.total_bytes()
+        call()
+        return torch.cuda.max_memory_allocated() + pool.total_bytes() - before
+    if platform.libc_ver()[0] != "glibc":
+        return None
+    ctypes.CDLL(None).malloc_trim(0)
+    Path("/proc/self/clear_refs").write_text("5")
+    before = _status("VmRSS")
+    call()
+    return max(0, _status("VmHWM") - before)
+
+
+def _seconds(call, repeats, device, host_only=False):
+    wait(device)
+    start = time.perf_counter()
+    for _ in range(repeats):
+        call()
+    if not host_only:
+        wait(device)
+    return (time.perf_counter() - start) / repeats
+
+
+def measure(case, device, quick=False):
+    """One record for each contestant. A wrong answer raises, so that it is never timed."""
+    reference, repeats, first, times = None, {}, {}, {name: [] for name in case.contestants}
+    for name, call in case.contestants.items():
+        case.reset(True)
+        start = time.perf_counter()
+        result = call()
+        wait(device)
+        first[name] = time.perf_counter() - start
+        if name not in case.yardsticks:
+            answer = _sample(result)
+            reference = answer if reference is None else reference
+            error = float((answer - reference).norm() / reference.norm())
+            if not error <= case.tolerance:
+                raise AssertionError(
+                    f"{case.operation}, {case.workload}: {name} is {error:.1e} off"
+                )
+        del result
+        case.reset(False)
+        once = first[name] if first[name] > 0.02 and case.rounds < 15 else _seconds(call, 1, device)
+        repeats[name] = 1 if quick else int(np.clip(0.02 / once, 1, 200))
+    budget, spent = 1 if quick else 3 * len(times), 0.0
+    for turn in range(1 if quick else case.rounds):
+        if turn >= 5 and spent > budget:
+            break
+        for name, call in case.contestants.items():
+            case.reset(False)
+            # PyTorch's idle threads spin for some milliseconds, on the next contestant's cores.
+            time.sleep(0.02 * (device == "cpu" and not quick))
+            times[name].append(_seconds(call, repeats[name], device, case.host_only))
+            spent += times[name][-1] * repeats[name]
+    records = []
+    for name, call in case.contestants.items():
+        case.reset(False)
+        low, median, high = np.quantile(times[name], [0.25, 0.5, 0.75]).tolist()
+        records.append(
+            {
+                "operation": case.operation,
+                "workload": case.workload,
+                "contestant": name,
+                "seconds": median,
+                "quartiles": [low, high],
+                "rounds": len(times[name]),
+                "first_call_seconds": first[name],
+                "gb_per_s": case.floor_bytes and case.floor_bytes / median / 1e9,
+                "peak_extra_bytes": peak_extra_bytes(call, device),
+                **case.notes,
+            }
+        )
+    return records
+
+
+def bandwidth(device, quick=False):
+    """GB/s, read plus written. A CPU's copy also reads its target, so an in-place add is faster."""
+    size = 10**5 if quick else 10**9 if device == "cuda" else 5 * 10**7
+    a, b = torch.rand(2, size, device=device)
+    jobs = {"copy": (8, lambda: a.copy_(b)), "in-place add": (12, lambda: a.add_(b))}
+    return {
+        name: moved * size / np.median([_seconds(job, 1, device) for _ in range(21)]) / 1e9
+        for name, (moved, job) in jobs.items()
+    }
+
+
+def machine(device):
+    cpuinfo = Path("/proc/cpuinfo")
+    model = cpuinfo.exists() and re.search(r"model name\s*: (.*)", cpuinfo.read_text())
+    return {
+        "date": datetime.date.today().isoformat(),
+        "cpu": model[1] if model else platform.processor(),
+        "cores": os.cpu_count(),
+        "gpu": torch.cuda.get_device_name() if device == "cuda" else None,
+        "versions": versions(),
+    }
+
+
+def write(path, results):
+    Path(path).parent.mkdir(parents=True, exist_ok=True)
+    rounded = json.loads(json.dumps(results), parse_float=lambda text: float(f"{float(text):.5g}"))
+    lines = [
+        f'"{key}": [\n' + ",\n".join(map(json.dumps, value)) + "\n]"
+        if isinstance(value, list)
+        else f'"{key}": {json.dumps(value)}'
+        for key, value in rounded.items()
+    ]
+    Path(path).write_text("{\n" + ",\n".join(lines) + "\n}\n")
+
+
+def line(records):
+    """One case: our time, and every other contestant's as a multiple of it."""
+    ours, *others = records
+    rate = f" ({ours['gb_per_s']:.0f} GB/s)" if ours["gb_per_s"] else ""
+    ratios = ", ".join(f"{r['contestant']} {r['seconds'] / ours['seconds']:.2f}×" for r in others)
+    return (
+        f"{ours['operation']}, {ours['workload']}: {ours['seconds'] * 1e3:.4g} ms{rate}; {ratios}"
+    )
+
+
+def run(cases, device, path, quick=False, only=""):
+    """Time `cases`, a dict of names and functions that build a Case. Goes on past a failure."""
+    results = {"machine": machine(device), "bandwidth": bandwidth(device, quick)}
+    results |= {"records": [], "failures": []}
+    for name, build in cases.items():
+        if not re.search(only, name):
+            continue
+        try:
+            records = measure(build(), device, quick)
+            results["records"] += records
+            print(line(records), flush=True)
+        except Exception as error:
+            results["failures"].append({"case": name, "error": repr(error)[:2000]})
+            print(f"{name}: FAILED: {error!r:.300}", flush=True)
+        gc.collect()
+        if device == "cuda":
+            torch.cuda.empty_cache()
+        write(path, results)
+    return results

@@ -1,0 +1,176 @@
+"""Every formula, for one element. `kernels/formulas.cuh` holds the same ones for CUDA.
+
+The array-API backend calls these on whole arrays and Numba compiles them on scalars, so they use
+arithmetic and the four primitives below only. Arithmetic with a literal would turn Numba's
+float32 into float64.
+"""
+
+import inspect
+from collections.abc import Callable
+from typing import Any, NamedTuple
+
+from gpu_ewc._libraries import library_of
+
+X = Any
+
+
+def _namespace(x: X) -> Any:
+    library = library_of(x)
+    return library.xp if library else x.__array_namespace__()
+
+
+def select(condition: X, if_true: X, if_false: X) -> X:
+    return _namespace(if_true).where(condition, if_true, if_false)
+
+
+def sqrt(x: X) -> X:
+    return _namespace(x).sqrt(x)
+
+
+def one(like: X) -> X:
+    return 1.0
+
+
+def smallest_normal(like: X) -> X:
+    return float(_namespace(like).finfo(like.dtype).smallest_normal)
+
+
+def pull(params: X, fisher: X, anchor: X, strength: X) -> X:
+    """λ·F·(θ − θ*)."""
+    return strength * fisher * (params - anchor)
+
+
+def moving_average(fisher: X, gradients: X, alpha: X, beta: X) -> X:
+    """α·F + β·g², or F where that is not finite."""
+    average = alpha * fisher + beta * (gradients * gradients)
+    zero = average - average  # NaN unless the average is finite
+    # An unused weight's F would decay to a subnormal number and stay there, which many processors
+    # multiply a hundred times more slowly. CUDA flushes these as well.
+    return select(zero == zero, select(average < smallest_normal(average), zero, average), fisher)
+
+
+def compensated(term: X, total: X, carry: X) -> X:
+    """One step of Kahan's summation, which keeps a float32 sum accurate at any length."""
+    term = term - carry
+    new_total = total + term
+    return new_total, (new_total - total) - term
+
+
+def share(estimate: X, fisher: X) -> X:
+    """F_new / (F + F_new), or 0 where both are 0."""
+    total = fisher + estimate
+    return select(total == 0, total, estimate / total)
+
+
+HELPERS = (pull, moving_average, compensated, share)
+
+
+class Formula(NamedTuple):
+    """An operation on arrays of one shape.
+
+    `function` takes one value of each of `columns`, then the scalars. It returns the new values
+    of the columns in `writes` or, where there are none, one term of a float64 sum.
+    """
+
+    name: str
+    function: Callable[..., Any]
+    columns: tuple[str, ...]
+    writes: tuple[int, ...]
+    scalars: tuple[str, ...]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _named, (self.name,)
+
+
+FORMULAS: dict[str, Formula] = {}
+
+
+def _named(name: str) -> Formula:
+    return FORMULAS[name]
+
+
+def _formula(arrays: int, *writes: str) -> Callable[[Callable[..., Any]], Formula]:
+    def declare(function: Callable[..., Any]) -> Formula:
+        name, names = function.__name__, tuple(inspect.signature(function).parameters)
+        written = tuple(map(names.index, writes))
+        FORMULAS[name] = Formula(name, function, names[:arrays], written, names[arrays:])
+        return FORMULAS[name]
+
+    return declare
+
+
+@_formula(4, "fisher")
+def fisher_step(params: X, gradients: X, fisher: X, anchor: X, strength: X, alpha: X, beta: X) -> X:
+    return (moving_average(fisher, gradients, alpha, beta),)
+
+
+@_formula(4, "gradients", "fisher")
+def streaming_step(
+    params: X, gradients: X, fisher: X, anchor: X, strength: X, alpha: X, beta: X
+) -> X:
+    fisher = moving_average(fisher, gradients, alpha, beta)
+    return gradients + pull(params, fisher, anchor, strength), fisher
+
+
+@_formula(5, "gradients", "fisher")
+def held_step(
+    params: X, gradients: X, fisher: X, anchor: X, held: X, strength: X, alpha: X, beta: X
+) -> X:
+    fisher = moving_average(fisher, gradients, alpha, beta)
+    return gradients + pull(params, held, anchor, strength), fisher
+
+
+@_formula(4, "gradients")
+def add_gradient(params: X, gradients: X, fisher: X, anchor: X, strength: X) -> X:
+    return (gradients + pull(params, fisher, anchor, strength),)
+
+
+@_formula(4, "result")
+def gradient(params: X, result: X, fisher: X, anchor: X, strength: X) -> X:
+    return (pull(params, fisher, anchor, strength),)
+
+
+@_formula(3)
+def penalty(params: X, fisher: X, anchor: X) -> X:
+    distance = params - anchor
+    return fisher * distance * distance
+
+
+@_formula(3, "total", "carry")
+def add_square(sample: X, total: X, carry: X) -> X:
+    return compensated(sample * sample, total, carry)
+
+
+@_formula(1, "values")
+def scale(values: X, multiplier: X) -> X:
+    return (values * multiplier,)
+
+
+@_formula(2, "estimate")
+def merge_online(estimate: X, fisher: X, decay: X) -> X:
+    return (decay * fisher + estimate,)
+
+
+@_formula(4)
+def merge_constant(estimate: X, weights: X, fisher: X, anchor: X) -> X:
+    """What is left over when two quadratics are written as one."""
+    distance = weights - anchor
+    return fisher * share(estimate, fisher) * distance * distance
+
+
+@_formula(4, "estimate", "weights")
+def merge_separate(estimate: X, weights: X, fisher: X, anchor: X) -> X:
+    w = share(estimate, fisher)
+    return fisher + estimate, select(w == 1, weights, anchor + w * (weights - anchor))
+
+
+@_formula(1)
+def unless_fisher(values: X) -> X:
+    """0, or something else for a value that is negative or not finite."""
+    return select(values < 0, values, values - values)
+
+
+@_formula(1)
+def unless_finite(values: X) -> X:
+    """0, or NaN for a value that is not finite."""
+    return values - values

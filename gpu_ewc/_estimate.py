@@ -1,0 +1,74 @@
+"""The mean of squared per-sample gradients, from a batch or from a stream."""
+
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+from gpu_ewc import ops
+from gpu_ewc._backends import formulas
+from gpu_ewc._buffers import Arrays, Buffers, label
+from gpu_ewc._libraries import library_of, wide
+
+_EMPTY = "gradients holds no samples, but a Fisher needs at least one."
+_NOT_FINITE = "{} holds NaN, infinity or a value whose square overflows, but must be finite."
+
+
+def mean_square(gradients: Arrays, count: int | None, backend: str | None) -> tuple[Buffers, int]:
+    """Σ g² / max(count, 1) and the count, which defaults to the number of samples."""
+    if library_of(gradients) or isinstance(gradients, Mapping):
+        return _of_batch(Buffers.of(gradients, "gradients"), count, backend)
+    if isinstance(gradients, Iterable) and not isinstance(gradients, str | bytes):
+        return _of_stream(gradients, count, backend)
+    raise TypeError(
+        "gradients must be an (N, ...) array, a dict of them, or a list or generator of samples, "
+        f"not {type(gradients).__name__}."
+    )
+
+
+def _of_batch(batch: Buffers, count: int | None, backend: str | None) -> tuple[Buffers, int]:
+    backend = backend if batch.placed else None  # Plain numbers are summed on the host.
+    names = [label("gradients", key) for key in batch.structure.keys]
+    library, first = batch.library, batch.layouts[0].shape
+    for name, layout in zip(names, batch.layouts):
+        if not layout.shape:
+            raise ValueError(f"{name} has shape (), but must be (N, ...): one row for each sample.")
+        if layout.shape[0] != first[0]:
+            raise ValueError(f"{name} has {layout.shape[0]} samples but {names[0]} has {first[0]}.")
+    if not first[0]:
+        raise ValueError(_EMPTY)
+    count = first[0] if count is None else count
+    results = []
+    for array, layout in zip(batch.arrays, batch.layouts):
+        total = library.empty(library.plain(array)[0, ...], wide(layout.dtype))
+        results.append(ops.sum_squares(array, total, 1 / max(count, 1), backend))
+    for name, (_, failed) in zip(names, results):
+        if failed:
+            raise ValueError(_NOT_FINITE.format(name))
+    return Buffers(batch.structure, library, [total for total, _ in results], batch.placed), count
+
+
+def _of_stream(
+    samples: Iterable[Any], count: int | None, backend: str | None
+) -> tuple[Buffers, int]:
+    seen = 0
+    for seen, sample in enumerate(samples, 1):
+        if seen == 1:
+            first = Buffers.of(sample, "gradients[0]")
+            backend = backend if first.placed else None
+            total, carry, arrays = first.wide_zeros(), first.wide_zeros(), first.arrays
+            add = ops.Pass(formulas.add_square, ["sample"], [total, carry], backend)
+            del first
+        try:
+            if seen > 1:
+                arrays = total.structure.flatten(sample, "sample")
+            add([arrays])
+        except (TypeError, ValueError) as error:
+            raise type(error)(
+                f"gradients[{seen - 1}] is unlike the first sample: {error}"
+            ) from None
+    if not seen:
+        raise ValueError(_EMPTY)
+    count = seen if count is None else count
+    ops.Pass(formulas.scale, (), [total], backend)((), (1 / max(count, 1),))
+    if (index := ops.first_failure(formulas.unless_finite, total, backend)) is not None:
+        raise ValueError(_NOT_FINITE.format(label("gradients[...]", total.structure.keys[index])))
+    return total, count

@@ -1,0 +1,329 @@
+"""What the rest of the package needs to know about each array library."""
+
+import ctypes
+import functools
+import importlib
+import math
+import sys
+from collections.abc import Sequence
+from operator import attrgetter
+from typing import Any, NamedTuple
+
+import numpy as np
+
+Array = Any
+ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+
+
+class Layout(NamedTuple):
+    """Everything about an array but its address and its values. Strides are in bytes."""
+
+    shape: tuple[int, ...]
+    strides: tuple[int, ...]
+    dtype: str
+    device: str
+    writable: bool
+
+    @property
+    def size(self) -> int:
+        return math.prod(self.shape)
+
+
+def wide(*dtypes: str) -> str:
+    """The dtype of arithmetic and of the Fisher, for parameters of these dtypes."""
+    return "float64" if "float64" in dtypes else "float32"
+
+
+class Library:
+    """Any array-API library. Subclasses know where a library keeps its memory."""
+
+    #: Whether kernels may work on the addresses that `pointers` returns.
+    addressable = False
+    #: Whether `mark_written` has anything to do.
+    tracks_writes = False
+
+    def __init__(self, name: str, namespace: str) -> None:
+        self.name = name
+        self.namespace = namespace
+        self.mutable = name != "jax"
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return _library, (self.name, self.namespace)
+
+    @functools.cached_property
+    def xp(self) -> Any:
+        return importlib.import_module(self.namespace)
+
+    def signature(self, arrays: Sequence[Array]) -> Any:
+        """A quick value that is equal for two lists only if their layouts are."""
+        return [(type(array), self.layout(array)) for array in arrays]
+
+    def _exported(self, array: Array) -> Any:
+        """A NumPy view that shows the array's memory, or None where there is none to show."""
+        if not self.mutable:
+            return None
+        try:
+            return np.from_dlpack(array)
+        except (AttributeError, BufferError, RuntimeError, TypeError, ValueError):
+            return None
+
+    def pointers(self, arrays: Sequence[Array]) -> list[int]:
+        """Addresses of the first elements. An array that hides its memory is its own identity."""
+        views = map(self._exported, arrays)
+        return [id(a) if view is None else view.ctypes.data for a, view in zip(arrays, views)]
+
+    def layout(self, array: Array) -> Layout:
+        view = self._exported(array)
+        strides, writable = ((), True) if view is None else (view.strides, view.flags.writeable)
+        dtype = str(array.dtype).rpartition(".")[2]
+        return Layout(tuple(array.shape), strides, dtype, str(array.device), writable)
+
+    def defect(self, array: Array) -> str | None:
+        """Why this array cannot be used at all, if it cannot."""
+        if self.name == "jax" and isinstance(array, sys.modules["jax"].core.Tracer):
+            return "a JAX tracer. EWC keeps state, so call it outside jit, grad and vmap"
+        return None
+
+    def dtype(self, name: str) -> Any:
+        return getattr(self.xp, name)
+
+    def widest(self, like: Array) -> str:
+        """The widest float on the device of `like`."""
+        info = self.xp.__array_namespace_info__()
+        return wide(*info.dtypes(device=like.device, kind="real floating"))
+
+    def plain(self, array: Array) -> Array:
+        """The same memory, outside any autograd."""
+        return array
+
+    def empty(self, like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
+        """A dense array on the device of `like`: in its shape and axis order, or in `shape`."""
+        shape = like.shape if shape is None else shape
+        return self.xp.empty(shape, dtype=self.dtype(dtype), device=like.device)
+
+    def assign(self, target: Array, value: Any, index: Any = ...) -> Array:
+        """Set `target[index]` to an array or a number, and return the array that holds it."""
+        if not isinstance(value, float):
+            value = self.xp.astype(value, target.dtype, copy=False)
+        if not self.mutable:
+            return target.at[index].set(value)
+        target[index] = value
+        return target
+
+    def zeros(self, like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
+        return self.assign(self.empty(like, dtype, shape), 0.0)
+
+    def copy(self, array: Array, dtype: str) -> Array:
+        return self.assign(self.empty(array, dtype), array)
+
+    def to_numpy(self, array: Array) -> Any:
+        """The values on the host, with no copy where they already are."""
+        return np.asarray(array) if self.name == "jax" else np.from_dlpack(array, device="cpu")
+
+    def from_numpy(self, values: Any, like: Array) -> Array:
+        """Host values on the device of `like`, perhaps sharing their memory."""
+        if values.itemsize == 2 and not hasattr(self.xp, values.dtype.name):
+            values = values.astype(np.float32)
+        if values.itemsize == 8:
+            values = values.astype(self.widest(like), copy=False)
+        return self.xp.asarray(values, device=like.device)
+
+    def mark_written(self, arrays: Sequence[Array]) -> None:
+        """Tell the library that a kernel wrote to these arrays behind its back."""
+
+    def stream(self, device: int) -> int | None:
+        """The library's current CUDA stream, or None where that is CuPy's."""
+        return None
+
+
+class NumPy(Library):
+    addressable = True
+    _describe = attrgetter("__class__", "shape", "strides", "dtype", "flags.writeable")
+
+    def signature(self, arrays: Sequence[Array]) -> Any:
+        return list(map(self._describe, arrays))
+
+    def pointers(self, arrays: Sequence[Array]) -> list[int]:
+        # The data pointer is the first field of an array object, fixed by NumPy's ABI. Reading it
+        # there takes an eighth of the time of `array.ctypes.data`.
+        read, offset = ctypes.c_size_t.from_address, object.__basicsize__
+        return [read(id(array) + offset).value for array in arrays]
+
+    def layout(self, array: Array) -> Layout:
+        return Layout(array.shape, array.strides, str(array.dtype), "cpu", array.flags.writeable)
+
+    def defect(self, array: Array) -> str | None:
+        masked = sys.modules.get("numpy.ma")
+        if masked and isinstance(array, masked.MaskedArray):
+            return "a masked array, whose mask would be ignored. Pass its .filled(0)"
+        return None
+
+    def dtype(self, name: str) -> Any:
+        return np.dtype(
+            importlib.import_module("ml_dtypes").bfloat16 if name == "bfloat16" else name
+        )
+
+    def widest(self, like: Array) -> str:
+        return "float64"
+
+    def plain(self, array: Array) -> Array:
+        return np.asarray(array)
+
+    def empty(self, like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
+        return np.empty_like(like, dtype=self.dtype(dtype), shape=shape, subok=False)
+
+    def assign(self, target: Array, value: Any, index: Any = ...) -> Array:
+        target[index] = value
+        return target
+
+    def to_numpy(self, array: Array) -> Any:
+        return np.asarray(array)
+
+    def from_numpy(self, values: Any, like: Array) -> Array:
+        return values
+
+
+class CuPy(NumPy):
+    _describe = attrgetter("__class__", "shape", "strides", "dtype", "data.device_id")
+
+    @functools.cached_property
+    def _cupy(self) -> Any:
+        return importlib.import_module("cupy")
+
+    def pointers(self, arrays: Sequence[Array]) -> list[int]:
+        return [array.data.ptr for array in arrays]
+
+    def layout(self, array: Array) -> Layout:
+        device = f"cuda:{array.data.device_id}"
+        return Layout(array.shape, array.strides, str(array.dtype), device, True)
+
+    def plain(self, array: Array) -> Array:
+        return array
+
+    def empty(self, like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
+        with like.device:
+            if shape is None:
+                return self._cupy.empty_like(like, dtype=self.dtype(dtype))
+            return self._cupy.empty(shape, dtype=self.dtype(dtype))
+
+    def zeros(self, like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
+        array = self.empty(like, dtype, shape)
+        with like.device:
+            array.data.memset_async(0, array.nbytes)
+        return array
+
+    def assign(self, target: Array, value: Any, index: Any = ...) -> Array:
+        with target.device:
+            return super().assign(target, value, index)
+
+    def to_numpy(self, array: Array) -> Any:
+        return array.get()
+
+    def from_numpy(self, values: Any, like: Array) -> Array:
+        with like.device:
+            return self._cupy.asarray(values)
+
+
+class Torch(Library):
+    addressable = tracks_writes = True
+    _shape, _dtype = attrgetter("shape"), attrgetter("dtype")
+
+    @functools.cached_property
+    def _torch(self) -> Any:
+        return importlib.import_module("torch")
+
+    def signature(self, arrays: Sequence[Array]) -> Any:
+        tensor = self._torch.Tensor
+        contiguous = all(map(tensor.is_contiguous, arrays))
+        return (
+            list(map(type, arrays)),
+            list(map(self._shape, arrays)),
+            contiguous or list(map(tensor.stride, arrays)),
+            list(map(self._dtype, arrays)),
+            all(map(attrgetter("is_cpu"), arrays)) or list(map(tensor.get_device, arrays)),
+        )
+
+    def pointers(self, arrays: Sequence[Array]) -> list[int]:
+        return list(map(self._torch.Tensor.data_ptr, arrays))
+
+    def layout(self, array: Array) -> Layout:
+        strides = tuple(step * array.itemsize for step in array.stride())
+        dtype = str(array.dtype).removeprefix("torch.")
+        return Layout(tuple(array.shape), strides, dtype, str(array.device), True)
+
+    def defect(self, array: Array) -> str | None:
+        if array.layout is not self._torch.strided or array.is_nested:
+            return f"a sparse or nested tensor ({array.layout}). Only dense ones are supported"
+        if array.numel() and not array.data_ptr():
+            what = "meta tensor" if array.is_meta else type(array).__name__
+            return f"a {what}, which has no memory of its own. Pass a DTensor's .to_local()"
+        if array.is_neg():
+            return "a lazily negated view. Pass its .resolve_neg()"
+        return None
+
+    def dtype(self, name: str) -> Any:
+        return getattr(self._torch, name)
+
+    def widest(self, like: Array) -> str:
+        return "float32" if like.is_mps else "float64"
+
+    def plain(self, array: Array) -> Array:
+        return array.detach()
+
+    def empty(self, like: Array, dtype: str, shape: tuple[int, ...] | None = None) -> Array:
+        # State that was made in inference mode could never be updated outside it.
+        with self._torch.inference_mode(False):
+            if shape is None:
+                return self._torch.empty_like(like, dtype=self.dtype(dtype))
+            return like.new_empty(shape, dtype=self.dtype(dtype))
+
+    def assign(self, target: Array, value: Any, index: Any = ...) -> Array:
+        target.detach()[index] = value if isinstance(value, float) else value.detach()
+        return target
+
+    def to_numpy(self, array: Array) -> Any:
+        array = array.detach().cpu()
+        if array.dtype is self._torch.bfloat16:
+            return array.view(self._torch.int16).numpy().view(NUMPY.dtype("bfloat16"))
+        return array.numpy()
+
+    def from_numpy(self, values: Any, like: Array) -> Array:
+        if values.itemsize == 8:
+            values = values.astype(self.widest(like), copy=False)
+        raw = np.require(values, requirements="CW").view(f"i{values.itemsize}")
+        return self._torch.from_numpy(raw).view(self.dtype(values.dtype.name)).to(like.device)
+
+    def mark_written(self, arrays: Sequence[Array]) -> None:
+        self._torch.autograd.graph.increment_version(arrays)
+
+    def stream(self, device: int) -> int | None:
+        return int(self._torch.cuda.current_stream(device).cuda_stream)
+
+
+@functools.cache
+def _library(name: str, namespace: str) -> Library:
+    return {"numpy": NumPy, "cupy": CuPy, "torch": Torch}.get(name, Library)(name, namespace)
+
+
+NUMPY = _library("numpy", "numpy")
+_by_type: dict[type, Library | None] = {np.ndarray: NUMPY}
+
+
+def library_of(value: Any) -> Library | None:
+    """The library whose array `value` is, or None for anything else, NumPy scalars included."""
+    kind = type(value)
+    if kind not in _by_type:
+        _by_type[kind] = _identify(value)
+    return _by_type[kind]
+
+
+def _identify(value: Any) -> Library | None:
+    if isinstance(value, np.ndarray):
+        return NUMPY
+    for name, array_type in ("torch", "Tensor"), ("cupy", "ndarray"):
+        if name in sys.modules and isinstance(value, getattr(sys.modules[name], array_type)):
+            return _library(name, f"array_api_compat.{name}")
+    if isinstance(value, np.generic) or not hasattr(value, "__array_namespace__"):
+        return None
+    namespace = importlib.import_module("array_api_compat").array_namespace(value).__name__
+    return _library(namespace.partition(".")[0], namespace)

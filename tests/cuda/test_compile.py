@@ -1,0 +1,91 @@
+"""Every kernel compiles for real GPUs, loads 16 bytes at a time and keeps to its registers."""
+
+import re
+
+import pytest
+
+from gpu_ewc._backends import Variant, cuda_source
+from gpu_ewc._backends.formulas import FORMULAS
+from gpu_ewc._libraries import ITEMSIZE, wide
+
+pytest.importorskip("cupy")
+pytest.importorskip("cuda.bindings")
+from gpu_ewc._backends.cuda import STREAMING
+
+from . import nvrtc
+
+FISHERS = {"fisher", "held", "estimate", "total", "carry"}
+#: Parameters, gradients, consolidated Fisher and anchor.
+MODELS = [
+    *((dtype, dtype, wide(dtype), dtype) for dtype in ITEMSIZE),
+    ("float32", "bfloat16", "float32", "float32"),
+    ("bfloat16", "bfloat16", "bfloat16", "bfloat16"),
+    ("bfloat16", "float32", "float32", "float32"),
+]
+
+
+def variants():
+    for formula in FORMULAS.values():
+        for params, gradients, fisher, anchor in MODELS:
+            dtypes = dict.fromkeys(FISHERS, wide(params)) | {
+                "gradients": gradients,
+                "anchor": anchor,
+            }
+            if formula not in STREAMING:
+                dtypes["fisher"] = fisher
+            yield Variant(formula, tuple(dtypes.get(column, params) for column in formula.columns))
+
+
+VARIANTS = list(dict.fromkeys(variants()))
+each_arch = pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+
+
+def name(variant):
+    return "-".join([variant.formula.name, *variant.dtypes])
+
+
+def assert_no_spills(compiled, kernels):
+    reports = re.findall(r"(\d+) bytes stack frame, (\d+) bytes spill stores, (\d+)", compiled.log)
+    assert reports == [("0", "0", "0")] * kernels, compiled.log
+
+
+def wide_accesses(compiled, instruction):
+    return len(re.findall(rf"{instruction}\.global\S*\.(v4\.[buf]32|v2\.[buf]64)", compiled.ptx))
+
+
+def assert_wide(compiled, variant):
+    words = [cuda_source.width(*variant.dtypes) * ITEMSIZE[d] // 16 for d in variant.dtypes]
+    unread = {"fisher_step": ("params", "anchor"), "gradient": ("result",)}
+    skipped = unread.get(variant.formula.name, ())
+    loads = sum(n for n, column in zip(words, variant.formula.columns) if column not in skipped)
+    stores = sum(words[k] for k in variant.formula.writes)
+    actual = wide_accesses(compiled, "ld"), wide_accesses(compiled, "st")
+    assert actual in [(loads, stores), (2 * loads, 2 * stores)]  # The compiler may clone the loop.
+
+
+@each_arch
+@pytest.mark.parametrize("variant", VARIANTS, ids=name)
+def test_many_tensors(variant, arch):
+    compiled = nvrtc.compile_source(cuda_source.tensors(variant), arch)
+    assert_no_spills(compiled, kernels=2)
+    assert_wide(compiled, variant)
+
+
+@each_arch
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("variant", [v for v in VARIANTS if v.formula in STREAMING], ids=name)
+def test_elementwise(variant, packed, arch):
+    compiled = nvrtc.compile_source(nvrtc.elementwise_source(variant, packed), arch)
+    assert_no_spills(compiled, kernels=1)
+    if packed:
+        assert_wide(compiled, variant)
+
+
+@each_arch
+@pytest.mark.parametrize("packed", [True, False])
+@pytest.mark.parametrize("dtype", ITEMSIZE)
+def test_batch(dtype, packed, arch):
+    width = cuda_source.width(dtype) if packed else 1
+    compiled = nvrtc.compile_source(cuda_source.batch(dtype, wide(dtype), width), arch)
+    assert_no_spills(compiled, kernels=1)
+    assert (wide_accesses(compiled, "ld") >= 4) == packed
