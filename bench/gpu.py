@@ -72,7 +72,7 @@ def main(path, rehearse):
         print(runner.line(list(records)))
     for failure in results["failures"]:
         print(f"{failure['case']}: FAILED: {failure['error']:.200}")
-    print(f"\nbandwidth, GB/s: {results.get('bandwidth')}")
+    print()
     for each in stages:
         print(f"{each['stage']:<20}{each['status']:<14}{each['seconds']:5.0f} s")
     print(f"Wrote {path}")

@@ -93,6 +93,15 @@ def _seconds(call, repeats, device, host_only=False):
 
 def measure(case, device, quick=False):
     """One record for each contestant. A wrong answer raises, so that it is never timed."""
+    scales = {}
+    if (case.floor_bytes or 0) >= 10**8:
+        # The memory's own speed, timed in the same rounds, and scaled to the bytes of this job.
+        size = min(case.floor_bytes // 12, 2 * 10**8)
+        a, b = torch.rand(2, size, device=device)
+        probes = {"memory: copy": lambda: a.copy_(b), "memory: a += b": lambda: a.add_(b)}
+        scales = {name: case.floor_bytes / (n * size) for name, n in zip(probes, (8, 12))}
+        case.contestants |= probes
+        case.yardsticks += tuple(probes)
     reference, repeats, first, times = None, {}, {}, {name: [] for name in case.contestants}
     for name, call in case.contestants.items():
         case.reset(True)
@@ -119,13 +128,15 @@ def measure(case, device, quick=False):
         for name, call in case.contestants.items():
             case.reset(False)
             # PyTorch's idle threads spin for some milliseconds, on the next contestant's cores.
-            time.sleep(0.02 * (device == "cpu" and not quick))
+            until = time.perf_counter() + 0.02 * (device == "cpu" and not quick)
+            while time.perf_counter() < until:  # Sleeping would let the core slow down.
+                pass
             times[name].append(_seconds(call, repeats[name], device, case.host_only))
             spent += times[name][-1] * repeats[name]
     records = []
     for name, call in case.contestants.items():
         case.reset(False)
-        low, median, high = np.quantile(times[name], [0.25, 0.5, 0.75]).tolist()
+        low, median, high = np.quantile(times[name], [0.25, 0.5, 0.75]) * scales.get(name, 1)
         records.append(
             {
                 "operation": case.operation,
@@ -141,17 +152,6 @@ def measure(case, device, quick=False):
             }
         )
     return records
-
-
-def bandwidth(device, quick=False):
-    """GB/s, read plus written. A CPU's copy also reads its target, so an in-place add is faster."""
-    size = 10**5 if quick else 10**9 if device == "cuda" else 5 * 10**7
-    a, b = torch.rand(2, size, device=device)
-    jobs = {"copy": (8, lambda: a.copy_(b)), "in-place add": (12, lambda: a.add_(b))}
-    return {
-        name: moved * size / np.median([_seconds(job, 1, device) for _ in range(21)]) / 1e9
-        for name, (moved, job) in jobs.items()
-    }
 
 
 def machine(device):
@@ -190,8 +190,7 @@ def line(records):
 
 def run(cases, device, path, quick=False, only=""):
     """Time `cases`, a dict of names and functions that build a Case. Goes on past a failure."""
-    results = {"machine": machine(device), "bandwidth": bandwidth(device, quick)}
-    results |= {"records": [], "failures": []}
+    results = {"machine": machine(device), "records": [], "failures": []}
     for name, build in cases.items():
         if not re.search(only, name):
             continue

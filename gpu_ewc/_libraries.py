@@ -13,6 +13,7 @@ import numpy as np
 
 Array = Any
 ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+_word_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
 
 class Layout(NamedTuple):
@@ -71,6 +72,10 @@ class Library:
         """Addresses of the first elements. An array that hides its memory is its own identity."""
         views = map(self._exported, arrays)
         return [id(a) if view is None else view.ctypes.data for a, view in zip(arrays, views)]
+
+    def keeps_address(self, device: str) -> bool:
+        """Whether an array of ours stays where it is for as long as we hold it."""
+        return self.addressable
 
     def layout(self, array: Array) -> Layout:
         view = self._exported(array)
@@ -146,8 +151,7 @@ class NumPy(Library):
     def pointers(self, arrays: Sequence[Array]) -> list[int]:
         # The data pointer is the first field of an array object, fixed by NumPy's ABI. Reading it
         # there takes an eighth of the time of `array.ctypes.data`.
-        read, offset = ctypes.c_size_t.from_address, object.__basicsize__
-        return [read(id(array) + offset).value for array in arrays]
+        return [_word_at(id(array) + _OBJECT_HEADER).value for array in arrays]
 
     def layout(self, array: Array) -> Layout:
         return Layout(array.shape, array.strides, str(array.dtype), "cpu", array.flags.writeable)
@@ -226,7 +230,7 @@ class CuPy(NumPy):
 
 class Torch(Library):
     addressable = tracks_writes = True
-    _shape, _dtype = attrgetter("shape"), attrgetter("dtype")
+    _shape, _dtype, _cpu = map(attrgetter, ("shape", "dtype", "is_cpu"))
 
     @functools.cached_property
     def _torch(self) -> Any:
@@ -240,11 +244,14 @@ class Torch(Library):
             list(map(self._shape, arrays)),
             contiguous or list(map(tensor.stride, arrays)),
             list(map(self._dtype, arrays)),
-            all(map(attrgetter("is_cpu"), arrays)) or list(map(tensor.get_device, arrays)),
+            all(map(self._cpu, arrays)) or list(map(tensor.get_device, arrays)),
         )
 
     def pointers(self, arrays: Sequence[Array]) -> list[int]:
         return list(map(self._torch.Tensor.data_ptr, arrays))
+
+    def keeps_address(self, device: str) -> bool:
+        return device != "cpu"  # Sending a CPU tensor to another process moves it to shared memory.
 
     def layout(self, array: Array) -> Layout:
         strides = tuple(step * array.itemsize for step in array.stride())

@@ -5,7 +5,6 @@ import contextlib
 import json
 import math
 import os
-import secrets
 from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
@@ -230,7 +229,7 @@ def _write_atomically(path: Path, tensors: dict[str, Any], metadata: dict[str, s
     import safetensors.numpy
 
     path = path.resolve()
-    temporary = path.with_name(f".{secrets.token_hex(8)}.gpu_ewc.tmp")
+    temporary = path.with_name(f".{os.urandom(8).hex()}.gpu_ewc.tmp")
     try:
         temporary.touch()
         mode = (path if path.exists() else temporary).stat().st_mode

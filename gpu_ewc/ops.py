@@ -40,6 +40,7 @@ class _Plan(NamedTuple):
     pack: Any
     overlap: OverlapCheck | None
     written: list[slice]
+    fixed_state: tuple[list[Array], list[int]] | None
 
 
 class Pass:
@@ -91,15 +92,18 @@ class Pass:
             if plan is None or plan.kept != kept or not self._matches(arrays, plan.signature):
                 plan = self._plan = self._make_plan(kept, arrays)
                 self._cleared = b""
-        for buffers in self._state:
-            arrays += buffers.arrays if kept is None else [buffers.arrays[i] for i in kept]
         pointers = library.pointers(arrays)
+        state, state_pointers = plan.fixed_state or self._state_now(kept)
+        arrays += state
+        pointers += state_pointers
         packed = plan.pack(*pointers)
-        if plan.overlap and packed != self._cleared:
+        if packed != self._cleared and plan.overlap:
             if clash := plan.overlap.find(pointers, packed):
                 raise self._overlap_error(clash, kept, len(arrays))
             self._cleared = packed
-        sums = [launch(arrays, packed, scalars, factor) for launch in plan.launches]
+        sums = []
+        for launch in plan.launches:
+            sums.append(launch(arrays, packed, scalars, factor))
         if library.tracks_writes:
             for part in plan.written:
                 library.mark_written(arrays[part])
@@ -171,11 +175,11 @@ class Pass:
         n = len(table)
         groups: dict[tuple[str, tuple[str, ...]], list[Row]] = {}
         for position, layouts in enumerate(table):
-            state = layouts[len(self._names)]
-            if state.size:
+            own = layouts[len(self._names)]
+            if own.size:
                 slots = tuple(range(position, n * len(layouts), n))
-                group = groups.setdefault((state.device, tuple(x.dtype for x in layouts)), [])
-                group.append(Row(slots, layouts, state.shape))
+                group = groups.setdefault((own.device, tuple(x.dtype for x in layouts)), [])
+                group.append(Row(slots, layouts, own.shape))
         single = self._state[0].structure.kind == "array"
         launches = [
             _backends.load(_backends.choose(self._backend, library, device)).prepare(
@@ -189,7 +193,15 @@ class Pass:
             overlap = OverlapCheck(flat, [flag for flag in self._changed for _ in table])
         written = [slice(k * n, (k + 1) * n) for k in formula.writes]
         pack = struct.Struct(f"{n * len(formula.columns)}q").pack
-        return _Plan(library.signature(arrays), kept, launches, pack, overlap, written)
+        fixed = all(library.keeps_address(device) for device, _ in groups)
+        state = self._state_now(kept) if fixed and groups else None
+        return _Plan(library.signature(arrays), kept, launches, pack, overlap, written, state)
+
+    def _state_now(self, kept: list[int] | None) -> tuple[list[Array], list[int]]:
+        arrays: list[Array] = []
+        for buffers in self._state:
+            arrays += buffers.arrays if kept is None else [buffers.arrays[i] for i in kept]
+        return arrays, self._library.pointers(arrays)
 
     def _check_row(self, row: int, arrays: list[Array], state: Layout) -> list[Layout]:
         layouts: list[Layout] = []

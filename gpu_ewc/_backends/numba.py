@@ -18,6 +18,7 @@ from gpu_ewc._libraries import Array, Library
 
 # Work is cut by size alone, so a sum has the same parts whatever the number of threads.
 _CHUNK = 1 << 16  # elements in one task
+_LONG_CHUNK = 1 << 19  # and in a large job, where longer runs help the hardware's prefetcher
 _PER_THREAD = 1 << 18  # elements that repay waking one more thread
 _TILE = 1 << 13  # columns of a batch whose float64 sums stay in cache
 _ROWS = 8  # samples that are summed in registers before they are widened
@@ -44,8 +45,8 @@ def _elementwise(variant: Variant) -> Any:
     name, columns = llvm.encode(variant), len(variant.dtypes)
 
     def kernel(table: Any, axes: Any, packed: Any, scalars: Any, counter: Any, parts: Any) -> float:
-        # A row of `table` is its size, its first and end chunk, whether its inner axis is packed,
-        # and its slots. With no `counter` this thread does everything and returns the sum.
+        # A row of `table` is its size, its first and end chunk, the chunks' length, whether its
+        # inner axis is packed, and its slots. With no `counter`, one thread does all and sums it.
         pointers = np.frombuffer(packed, np.int64)
         addresses = np.empty(columns, np.int64)
         total, row, chunk = 0.0, 0, -1
@@ -55,18 +56,18 @@ def _elementwise(variant: Variant) -> Any:
                 return total
             while chunk >= table[row, 2]:
                 row += 1
-            position = (chunk - table[row, 1]) * _CHUNK
-            end, part = min(position + _CHUNK, table[row, 0]), 0.0
+            position = (chunk - table[row, 1]) * table[row, 3]
+            end, part = min(position + table[row, 3], table[row, 0]), 0.0
             while position < end:
                 for k in range(columns):
-                    addresses[k] = pointers[table[row, 4 + k]]
+                    addresses[k] = pointers[table[row, 5 + k]]
                 rest = position
                 for d in range(axes.shape[1]):
                     rest, index = rest // axes[row, d, 0], rest % axes[row, d, 0]
                     for k in range(columns):
                         addresses[k] += index * axes[row, d, 1 + k]
                 length = min(end - position, axes[row, 0, 0] - position % axes[row, 0, 0])
-                if table[row, 3]:
+                if table[row, 4]:
                     part += sweep(name, addresses, None, length, scalars)
                 else:
                     part += sweep(name, addresses, axes[row, 0, 1:], length, scalars)
@@ -84,14 +85,15 @@ def prepare(variant: Variant, library: Library, rows: list[Row], single: bool) -
     kernel = _elementwise(variant)
     walks = [geometry.walk(row.shape, row.layouts) for row in rows]
     axes = np.ones((len(rows), max(map(len, walks)), 1 + len(variant.dtypes)), np.int64)
-    table = np.empty((len(rows), 4 + len(variant.dtypes)), np.int64)
-    chunks = 0
+    table = np.empty((len(rows), 5 + len(variant.dtypes)), np.int64)
+    elements, chunks = sum(math.prod(row.shape) for row in rows), 0
+    length = _LONG_CHUNK if elements > 32 * _LONG_CHUNK else _CHUNK
     for i, (row, walk) in enumerate(zip(rows, walks)):
         size, first = math.prod(row.shape), chunks
-        chunks += -(-size // _CHUNK)
-        table[i] = size, first, chunks, geometry.is_packed(walk[0], row.layouts), *row.slots
+        chunks += -(-size // length)
+        table[i] = size, first, chunks, length, geometry.is_packed(walk[0], row.layouts), *row.slots
         axes[i, : len(walk)] = walk
-    useful_threads = int(table[:, 0].sum()) // _PER_THREAD
+    useful_threads = elements // _PER_THREAD
 
     def launch(
         arrays: list[Array], pointers: bytes, scalars: tuple[float, ...], factor: Any
