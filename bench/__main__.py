@@ -7,7 +7,7 @@ import sys
 
 from . import gpu, runner
 
-TIMINGS = ("core",)
+TIMINGS = "core", "fisher"
 EXPERIMENTS = ()
 
 

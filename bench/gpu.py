@@ -17,7 +17,7 @@ from . import runner
 ROOT = Path(__file__).parent.parent
 SECONDS = 460
 #: Each timing suite, and its share of the time that is left when its turn comes.
-SUITES = {"core": 1.0}
+SUITES = {"fisher": 0.25, "core": 1.0}
 
 
 def stage(name, command, seconds):

@@ -35,7 +35,11 @@ class Case:
     tolerance: float = 1e-5
     #: Contestants that do a different job, as a yardstick, and are not compared.
     yardsticks: tuple[str, ...] = ()
+    #: Gives the answer that the others must match. By default the first contestant does.
+    expected: Callable | None = None
     rounds: int = 15
+    #: What to multiply a contestant's time by, where it does only a known share of the job.
+    scales: dict = dataclasses.field(default_factory=dict)
     #: Whether to leave out the wait for the device.
     host_only: bool = False
     notes: dict = dataclasses.field(default_factory=dict)
@@ -93,7 +97,7 @@ def _seconds(call, repeats, device, host_only=False):
 
 def measure(case, device, quick=False):
     """One record for each contestant. A wrong answer raises, so that it is never timed."""
-    scales = {}
+    scales = case.scales
     if (case.floor_bytes or 0) >= 10**8:
         # The memory's own speed, timed in the same rounds, and scaled to the bytes of this job.
         size = min(case.floor_bytes // 12, 2 * 10**8)
@@ -102,7 +106,8 @@ def measure(case, device, quick=False):
         scales = {name: case.floor_bytes / (n * size) for name, n in zip(probes, (8, 12))}
         case.contestants |= probes
         case.yardsticks += tuple(probes)
-    reference, repeats, first, times = None, {}, {}, {name: [] for name in case.contestants}
+    repeats, first, times = {}, {}, {name: [] for name in case.contestants}
+    reference = _sample(case.expected()) if case.expected else None
     for name, call in case.contestants.items():
         case.reset(True)
         start = time.perf_counter()
@@ -123,7 +128,7 @@ def measure(case, device, quick=False):
         repeats[name] = 1 if quick else int(np.clip(0.02 / once, 1, 200))
     budget, spent = 1 if quick else 3 * len(times), 0.0
     for turn in range(1 if quick else case.rounds):
-        if turn >= 5 and spent > budget:
+        if turn >= min(5, case.rounds - 1) and spent > budget:
             break
         for name, call in case.contestants.items():
             case.reset(False)

@@ -1,0 +1,53 @@
+"""The plain model inside its wrappers, and its parameters under their plain names."""
+
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+_WRAPPER_NAMES = "_orig_mod", "_checkpoint_wrapped_module"
+
+
+def is_a(value: Any, *names: str) -> bool:
+    """`isinstance` by class name, for classes whose package need not be installed or imported."""
+    return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
+def unwrap(model: nn.Module) -> nn.Module:
+    """The model inside DistributedDataParallel, DataParallel and torch.compile."""
+    if not isinstance(model, nn.Module):
+        raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
+    while is_a(model, "DistributedDataParallel", "DataParallel", "OptimizedModule"):
+        model = next(model.children())
+    return model
+
+
+def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
+    """Every parameter once, under the name that it has without wrappers."""
+    found = {}
+    for name, parameter in model.named_parameters():
+        for wrapper in _WRAPPER_NAMES:
+            name = name.replace(f"{wrapper}.", "")
+        found[name] = parameter
+    return found
+
+
+def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
+    found = {name: p for name, p in named_parameters(model).items() if p.requires_grad}
+    if not found:
+        raise ValueError("The model has no trainable parameters.")
+    for name, parameter in found.items():
+        if nn.parameter.is_lazy(parameter) or parameter.is_meta:
+            raise ValueError(f"{name} has no values yet. Load the model, or run it once.")
+        if not parameter.is_floating_point():
+            raise TypeError(f"{name} has dtype {parameter.dtype}, but must be a real float.")
+    return found
+
+
+def wide_zeros(like: Tensor) -> Tensor:
+    """Contiguous zeros in the dtype of this parameter's Fisher."""
+    return like.new_zeros(like.shape, dtype=wide(like))
+
+
+def wide(tensor: Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)

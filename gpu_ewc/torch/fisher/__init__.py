@@ -1,0 +1,178 @@
+"""The diagonal Fisher of any PyTorch model. See docs/fisher.md."""
+
+import math
+from collections import OrderedDict
+from collections.abc import Callable, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from tqdm.auto import tqdm
+
+from gpu_ewc import _settings
+from gpu_ewc.torch import _model
+from gpu_ewc.torch.fisher.batches import limited
+from gpu_ewc.torch.fisher.estimator import PER_SAMPLE, Estimator, Objective
+from gpu_ewc.torch.fisher.evaluation import evaluating
+from gpu_ewc.torch.fisher.likelihood import KINDS
+
+
+class Fisher(dict[str, Tensor]):
+    """A dict of each parameter's Fisher, which knows how it was estimated.
+
+    Attributes
+    ----------
+    routes : dict of str
+        For each parameter, the fast rules that served it, "per-sample" or "unused".
+    info : dict
+        The method, and the kind and the number of samples or steps.
+    """
+
+    routes: dict[str, str]
+    info: dict[str, Any]
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        return OrderedDict, (), None, None, iter(self.items())  # which torch.load accepts
+
+
+def _fisher(values: Mapping[str, Tensor], routes: dict[str, str], **info: Any) -> Fisher:
+    fisher = Fisher(values)
+    fisher.routes, fisher.info = routes, info
+    return fisher
+
+
+def diagonal_fisher(
+    model: nn.Module,
+    batches: Iterable[Any],
+    *,
+    kind: str = "auto",
+    log_likelihood: Callable[[Any, Any], Tensor] | None = None,
+    max_samples: int | None = None,
+    generator: torch.Generator | None = None,
+    parameters: Mapping[str, nn.Parameter] | None = None,
+    progress: bool = True,
+) -> Fisher:
+    """The mean over samples of the squared per-sample gradient of the log-likelihood.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+        It runs with dropout off, and is left as it was.
+    batches : iterable
+        Each batch is `(inputs, targets, *extras)`, inputs alone, or a Hugging Face mapping.
+    kind : {"auto", "exact", "sampled", "empirical"}
+        Where the labels come from: the expectation over the model's own classes, a draw from the
+        model, or the data. "auto" is exact up to 32 positions × classes, and sampled above that.
+    log_likelihood : callable, optional
+        `log_likelihood(model, batch)` gives one value for each sample. It is needed wherever the
+        output is not softmax logits with the classes last.
+    max_samples : int, optional
+        Stop after this many samples.
+    generator : torch.Generator, optional
+        The source of sampled labels.
+    parameters : dict, optional
+        The model's parameters to estimate for, by name, frozen or not. By default the trainable ones.
+    progress : bool
+        Whether a run of more than a few seconds shows a progress bar.
+
+    Examples
+    --------
+    >>> model = torch.nn.Linear(2, 2, bias=False)
+    >>> _ = torch.nn.init.zeros_(model.weight)
+    >>> fisher = diagonal_fisher(model, [torch.tensor([[2.0, 4.0]])])
+    >>> fisher["weight"]
+    tensor([[1., 4.],
+            [1., 4.]])
+    >>> fisher.routes
+    {'weight': 'linear'}
+    """
+    _settings.choice("kind", kind, KINDS)
+    if log_likelihood is not None and kind in ("exact", "sampled"):
+        raise ValueError(
+            f'kind="{kind}" needs logits, but log_likelihood gives values to square as they are. '
+            "Leave kind out, and draw any samples inside log_likelihood."
+        )
+    if log_likelihood is not None and not callable(log_likelihood):
+        raise TypeError(f"log_likelihood must be a function, not {type(log_likelihood).__name__}.")
+    if max_samples is not None:
+        max_samples = _settings.count("max_samples", max_samples, 1)
+    if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"batches must be an iterable of batches, not a {type(batches).__name__}. "
+            "Put a single batch in a list."
+        )
+    model = _model.unwrap(model)
+    targets = _model.trainable(model) if parameters is None else dict(parameters)
+    objective = Objective(model, kind, log_likelihood, generator)
+    bar = tqdm(batches, "Fisher", leave=False, unit="batch", delay=3, disable=not progress)
+    with bar, evaluating(model, targets.values()):
+        estimator = Estimator(objective, targets)
+        for batch in limited(bar, next(model.parameters()).device, max_samples):
+            estimator.add(batch)
+        values = _mean(estimator.totals.result(), estimator.samples)
+    routes = {name: estimator.routes.get(name, {"unused"}) for name in targets}
+    return _fisher(
+        values,
+        {
+            name: PER_SAMPLE if PER_SAMPLE in r else " + ".join(sorted(r))
+            for name, r in routes.items()
+        },
+        method="diagonal_fisher",
+        kind="log_likelihood" if log_likelihood else " + ".join(sorted(estimator.kinds)),
+        samples=estimator.samples,
+    )
+
+
+def _mean(sums: dict[str, Tensor], samples: int) -> dict[str, Tensor]:
+    if not samples:
+        raise ValueError("batches holds no samples, but a Fisher needs at least one.")
+    peaks = {
+        name: float(total.div_(samples).max()) for name, total in sums.items() if total.numel()
+    }
+    if name := next((name for name, peak in peaks.items() if not math.isfinite(peak)), None):
+        raise ValueError(
+            f"The Fisher of {name} is not finite. Look for NaN or infinity in the batches and the "
+            "weights, and for overflow in float16."
+        )
+    if not any(peaks.values()):
+        raise ValueError(
+            "The Fisher is zero everywhere, so it would protect nothing. Every label may be masked, "
+            "the graph detached, or the model certain of every answer."
+        )
+    return sums
+
+
+def fisher_from_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> Fisher:
+    """Adam's bias-corrected second moment, as a free estimate of the empirical Fisher.
+
+    It averages squares of *batch mean* gradients. Near a minimum that is about the Fisher divided
+    by the batch size, so λ has to be larger by that factor.
+
+    Examples
+    --------
+    >>> model = torch.nn.Linear(1, 1, bias=False)
+    >>> optimizer = torch.optim.Adam(model.parameters(), betas=(0.9, 0.5))
+    >>> model(torch.tensor([3.0])).backward()
+    >>> optimizer.step()
+    >>> fisher_from_optimizer(model, optimizer)
+    {'weight': tensor([[9.]])}
+    """
+    groups = {id(p): group for group in optimizer.param_groups for p in group["params"]}
+    values, routes, steps = {}, {}, 0
+    for name, parameter in _model.trainable(_model.unwrap(model)).items():
+        state = optimizer.state.get(parameter, {})
+        if "exp_avg_sq" in state and "betas" in groups[id(parameter)]:
+            step, beta = int(state["step"]), float(groups[id(parameter)]["betas"][1])
+            values[name] = state["exp_avg_sq"].to(_model.wide(parameter)) / (
+                1 - beta ** max(step, 1)
+            )
+            routes[name], steps = "optimizer", max(steps, step)
+        else:
+            values[name] = torch.zeros_like(parameter, dtype=_model.wide(parameter))
+            routes[name] = "unused"
+    if not steps:
+        raise ValueError(
+            f"This {type(optimizer).__name__} holds no second moment for the model's parameters. "
+            "It has to be Adam or one of its kin, and to have taken a step."
+        )
+    return _fisher(values, routes, method="fisher_from_optimizer", steps=steps)

@@ -1,0 +1,78 @@
+"""Moving, measuring and slicing batches, whatever containers they come in."""
+
+import copy
+import dataclasses
+from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+_SCALARS = str, bytes, int, float
+
+
+def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
+    """A copy of the containers in `batch`, with `function` applied to all else in them."""
+    if isinstance(batch, Mapping):
+        mapping = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        for key, item in batch.items():
+            mapping[key] = map_leaves(function, item)
+        return mapping
+    if isinstance(batch, list | tuple) and not all(isinstance(x, _SCALARS) for x in batch):
+        items = [map_leaves(function, item) for item in batch]
+        return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
+    if dataclasses.is_dataclass(batch) and not isinstance(batch, type):
+        record = copy.copy(batch)
+        for field in dataclasses.fields(batch):
+            object.__setattr__(record, field.name, map_leaves(function, getattr(batch, field.name)))
+        return record
+    return function(batch)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    def move(leaf: Any) -> Any:
+        if isinstance(leaf, np.ndarray) and leaf.dtype.kind in "biuf":
+            leaf = torch.from_numpy(leaf.copy())
+        if isinstance(leaf, Tensor):  # Autograd cannot keep what was made in inference mode.
+            return leaf.detach().to(device, copy=leaf.is_inference())
+        return leaf.to(device) if hasattr(leaf, "to") else leaf
+
+    return map_leaves(move, batch)
+
+
+def size_of(batch: Any) -> int | None:
+    """The length of the first tensor, or None where there is none to see."""
+    leaves: list[Any] = []
+    map_leaves(leaves.append, batch)
+    return next((len(x) for x in leaves if isinstance(x, Tensor) and x.ndim), None)
+
+
+def take(batch: Any, rows: list[int]) -> Any:
+    """These samples. Whatever does not have the batch's length is kept whole."""
+    size = size_of(batch)
+
+    def select(leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            return leaf[rows] if leaf.ndim and len(leaf) == size else leaf
+        if isinstance(leaf, list | tuple) and len(leaf) == size:  # of scalars
+            return [leaf[row] for row in rows]
+        return leaf
+
+    return map_leaves(select, batch)
+
+
+def limited(batches: Iterable[Any], device: torch.device, most: int | None) -> Iterator[Any]:
+    """The non-empty batches on `device`, cut off after `most` samples."""
+    for batch in batches:
+        batch = to_device(batch, device)
+        size = size_of(batch)
+        if most is not None:
+            if size is None:
+                raise TypeError(f"max_samples cannot count a {type(batch).__name__}: no tensors.")
+            batch = take(batch, list(range(most))) if size > most else batch
+            most -= size
+        if size != 0:
+            yield batch
+        if most is not None and most <= 0:
+            return

@@ -1,0 +1,293 @@
+"""One batch at a time: fast rules where they are shown to hold, and samples alone for the rest."""
+
+from collections import Counter, defaultdict
+from collections.abc import Callable, Mapping, Sequence
+from functools import partial
+from typing import Any, NamedTuple
+
+import torch
+from torch import Tensor, nn
+
+from gpu_ewc.torch.fisher import batches, likelihood, ownership
+from gpu_ewc.torch.fisher.examples import Reader
+from gpu_ewc.torch.fisher.independence import Independence, precision_of
+from gpu_ewc.torch.fisher.likelihood import Directions
+from gpu_ewc.torch.fisher.ownership import Graph, Placement, Watermark
+from gpu_ewc.torch.fisher.taps import Tapped, Watcher
+from gpu_ewc.torch.fisher.terms import Outer, Term
+from gpu_ewc.torch.fisher.totals import Totals
+
+PER_SAMPLE = "per-sample"
+LogLikelihood = Callable[[Any, Any], Tensor]
+#: A tap is known by its first parameter, and by how often that one has come up in this pass.
+_Key = tuple[str, int]
+
+
+class Objective:
+    """A model and what is differentiated: its logits, or the user's log-likelihood."""
+
+    def __init__(
+        self,
+        model: nn.Module,
+        kind: str,
+        log_likelihood: LogLikelihood | None,
+        generator: torch.Generator | None,
+    ) -> None:
+        self.model, self.custom = model, log_likelihood
+        self._kind, self._generator = kind, generator
+        self._reader = None if log_likelihood else Reader(model)
+
+    def read(self, batch: Any) -> Any:
+        return self._reader.read(batch) if self._reader else batch
+
+    def forward(self, batch: Any) -> Tensor:
+        if self._reader:
+            return self._reader.forward(batch)
+        assert self.custom
+        values = self.custom(self.model, batch)
+        if not isinstance(values, Tensor):
+            raise TypeError(f"log_likelihood must return a tensor, not {type(values).__name__}.")
+        return values
+
+    def checked(self, batch: Any, output: Tensor) -> Tensor:
+        """The output with one row for each sample, and a graph."""
+        size = batches.size_of(batch)
+        size = (len(output) if output.ndim else 0) if size is None else size
+        if size == 1 and output.ndim == (0 if self.custom else 1) and output.shape != (1,):
+            output = output[None]  # The model squeezed the sample's axis away.
+        if output.shape[:1] != (size,) or (self.custom and output.numel() != size):
+            what = (
+                "log_likelihood must return one value" if self.custom else "The output needs a row"
+            )
+            raise ValueError(
+                f"{what} for each of the batch's {size} samples, but has shape {tuple(output.shape)}."
+                + ' Use reduction="none", and sum within each sample.' * bool(self.custom)
+            )
+        if not output.requires_grad:
+            raise ValueError(
+                "The output is detached from every trainable parameter, so the Fisher would be "
+                "zero. Look for .detach() or torch.no_grad() in the forward pass."
+            )
+        return output
+
+    def directions(self, batch: Any, output: Tensor) -> Directions:
+        if self.custom:
+            return likelihood.of_values(output)
+        return likelihood.of_logits(output, batch, self._kind, self._generator)
+
+
+def gradients_of(
+    output: Tensor, vector: Tensor, inputs: Sequence[Tensor], reentrant: bool, retain: bool
+) -> Sequence[Tensor | None]:
+    if not reentrant:
+        return torch.autograd.grad(output, inputs, vector, retain_graph=retain, allow_unused=True)
+    for leaf in inputs:
+        leaf.grad = None
+    output.backward(vector, retain_graph=retain)
+    return [leaf.grad for leaf in inputs]
+
+
+class _Proof(NamedTuple):
+    """Where the samples were in earlier batches of one kind, and the most rows those had."""
+
+    placements: dict[_Key, Placement | None]
+    rows: list[int]
+
+
+class _Backward:
+    """The backward passes of one batch through its taps."""
+
+    def __init__(self, watcher: Watcher, output: Tensor, graph: Graph, totals: Totals) -> None:
+        self._watcher, self._output, self._graph, self._totals = watcher, output, graph, totals
+        self._uses = watcher.counts.copy()
+        self.placements: dict[_Key, Placement | None] = {}
+        self.conclusive = True
+        self.slow: set[str] = set()
+        self.rules: dict[str, set[str]] = defaultdict(set)
+        self._marks: tuple[Watermark, dict[_Key, Tensor]] | None = None
+
+    def _run(self, vector: Tensor, listener: Callable[..., None], retain: bool) -> None:
+        seen: Counter[str] = Counter()
+
+        def listen(tapped: Tapped, delta: Tensor, saved: Tensor | None) -> None:
+            name = tapped.makers[0][0]
+            seen[name] += 1
+            if delta.numel():
+                listener((name, seen[name]), tapped, delta, saved)
+
+        self._watcher.listener = listen
+        gradients_of(self._output, vector, [self._watcher.token], self._graph.reentrant, retain)
+
+    def mark(self, vector: Tensor, watermark: Watermark) -> None:
+        """Run the watermarked pass. The next one, with the same vector, is compared with it."""
+        marks: dict[_Key, Tensor] = {}
+        uses: Counter[str] = Counter()
+
+        def record(key: _Key, tapped: Tapped, delta: Tensor, _: Any) -> None:
+            uses.update(name for name, _ in tapped.makers)
+            marks[key] = ownership.magnitudes(delta, tapped.rows)
+
+        self._run(watermark.apply(vector), record, True)
+        self._marks = watermark, marks
+        self._uses |= uses  # A reentrant checkpoint makes its taps only in the backward pass.
+
+    def _place(self, key: _Key, tapped: Tapped, delta: Tensor, _: Any = None) -> Any:
+        """How to arrange this tap's tensors, or None if its parameters must go the slow way."""
+        samples, placement = len(self._output), self.placements.get(key)
+        if self._marks:
+            watermark, marks = self._marks
+            placement, sure = watermark.judge(
+                marks.get(key), ownership.magnitudes(delta, tapped.rows)
+            )
+            self.placements[key] = placement
+            self.conclusive &= sure
+        placement = ownership.FIRST if samples == 1 else placement
+        rows = [delta.shape[axis] for axis in tapped.rows]
+        if factors := placement and placement.factors(rows, samples):
+            return partial(ownership.arranged, rows=tapped.rows, factors=factors, samples=samples)
+        self.slow.update(name for name, _ in tapped.makers)
+        return None
+
+    def compare(self, vector: Tensor) -> None:
+        self._run(vector, self._place, True)
+        self._marks = None
+
+    def accumulate(self, vector: Tensor, several: bool, retain: bool) -> None:
+        shared: dict[str, list[Term]] = defaultdict(list)
+
+        def add(key: _Key, tapped: Tapped, delta: Tensor, saved: Tensor | None) -> None:
+            arrange = self._place(key, tapped, delta)
+            for name, make in tapped.makers:
+                if name in self.slow:
+                    continue
+                self.rules[name].add(tapped.rule)
+                term = make(delta, saved, arrange)
+                if self._uses[name] > 1:  # A parameter's uses are summed before they are squared.
+                    shared[name].append(term)
+                else:
+                    changing = term.changing if several and isinstance(term, Outer) else None
+                    self._totals.add(name, [term], changing)
+
+        self._run(vector, add, retain)
+        with torch.autocast(vector.device.type, enabled=False):
+            for name in shared.keys() - self.slow:
+                self._totals.add(name, shared[name], None)
+        self._totals.count_pass()
+
+
+class Estimator:
+    """Sums squared per-sample gradients over batches."""
+
+    def __init__(self, objective: Objective, parameters: Mapping[str, nn.Parameter]) -> None:
+        self._objective, self._parameters = objective, parameters
+        device = next(objective.model.parameters()).device
+        self._precision = precision_of(objective.model, device)
+        self._independence = Independence(objective.model, objective.forward, device)
+        self._watcher = Watcher(parameters)
+        self._proofs: dict[Any, _Proof] = {}
+        self._can_split: bool | None = None
+        self.totals = Totals(parameters)
+        self.samples = 0
+        self.kinds: set[str] = set()
+        self.routes: dict[str, set[str]] = defaultdict(set)
+
+    def add(self, batch: Any) -> None:
+        objective = self._objective
+        batch = objective.read(batch)
+        with self._watcher.watching():
+            output = objective.checked(batch, objective.forward(batch))
+            directions = objective.directions(batch, output)
+            graph = Graph.of(output)
+            slow = self._add_fast(output, graph, directions) if directions.count else set()
+        output = output.detach()
+        if self._can_split is None and len(output) > 1:
+            self._can_split = self._independence.can_split(batch, output, bool(objective.custom))
+        if slow:
+            names = [name for name in self._parameters if name in slow]
+            self._add_slow(batch, output, directions, names, graph.reentrant)
+        self.samples += len(output)
+        self.kinds.add(directions.kind)
+
+    def _add_fast(self, output: Tensor, graph: Graph, directions: Directions) -> set[str]:
+        """Use the taps, and return the names of the parameters that they cannot serve."""
+        watcher, samples, several = self._watcher, len(output), directions.count > 1
+        backward = _Backward(watcher, output, graph, self.totals)
+        backward.slow = {name for name, p in self._parameters.items() if id(p) in graph.leaves}
+        if not watcher.shapes:
+            return set(self._parameters) if graph.reentrant else backward.slow
+        # A proof carries over to the same graph with no more rows, and the same coincidences.
+        rows = [n for shape in watcher.shapes for n in shape]
+        kind = graph.structure, samples, tuple((n == 1, n == samples) for n in rows)
+        proof = self._proofs.get(kind)
+        if proof and all(map(int.__le__, rows, proof.rows)):
+            backward.placements = proof.placements
+        elif samples > 1 or graph.reentrant:
+            self._prove(backward, output, directions, graph.reentrant)
+            proof = None
+        for k in range(directions.count):
+            backward.accumulate(directions.get(k, slice(None)), several, k + 1 < directions.count)
+        self.totals.flush()
+        if not proof and graph.steady and backward.conclusive and samples > 1:
+            if len(self._proofs) > 1000:
+                self._proofs.clear()
+            self._proofs[kind] = _Proof(backward.placements, rows)
+        for name, rules in backward.rules.items():
+            self.routes[name] |= rules
+        return backward.slow
+
+    def _prove(
+        self, backward: _Backward, output: Tensor, directions: Directions, reentrant: bool
+    ) -> None:
+        if directions.count == 1:
+            vector = directions.get(0, slice(None))
+        else:  # One direction may be zero where a later one is not, so a mixture is tested.
+            weights = torch.linspace(1, 2, directions.count).sqrt().tolist()
+            vector = torch.zeros_like(output)
+            for k, weight in enumerate(weights):
+                vector.add_(directions.get(k, slice(None)), alpha=weight)
+        for parameter in self._parameters.values() if reentrant else ():
+            parameter.grad = None
+        backward.mark(vector, Watermark(output, self._precision))
+        if reentrant:  # Uses with no rule inside a checkpoint are not in the graph until now.
+            backward.slow |= {name for name, p in self._parameters.items() if p.grad is not None}
+        if directions.count > 1:
+            backward.compare(vector)
+
+    def _add_slow(
+        self,
+        batch: Any,
+        together: Tensor,
+        directions: Directions,
+        names: list[str],
+        reentrant: bool,
+    ) -> None:
+        """Plain autograd on each sample: alone if it can be, or else as one row of the batch."""
+        objective, inputs = self._objective, [self._parameters[name] for name in names]
+        whole = None
+        for i in range(len(together)):
+            if whole is None:
+                output = self._alone(batch, together, i) if self._can_split else None
+                if output is None:
+                    whole = objective.checked(batch, objective.forward(batch))
+            for k in range(directions.count):
+                vector = directions.get(k, slice(i, i + 1))
+                if whole is not None:
+                    output = whole[i : i + 1]
+                assert output is not None
+                if output.requires_grad:
+                    gradients = gradients_of(output, vector, inputs, reentrant, True)
+                    for name, gradient in zip(names, gradients):
+                        if gradient is not None:
+                            self.totals.add_gradient(name, gradient)
+                self.totals.count_pass()
+        for name in names:
+            self.routes[name].add(PER_SAMPLE)
+
+    def _alone(self, batch: Any, together: Tensor, i: int) -> Tensor | None:
+        try:
+            output = self._objective.forward(batches.take(batch, [i])).view(1, *together.shape[1:])
+        except (RuntimeError, IndexError, ValueError):  # Some models cannot run one sample.
+            return None
+        if not self._independence.agree(output, together[i : i + 1]):
+            raise self._independence.refusal()
+        return output

@@ -1,0 +1,100 @@
+"""Checking that a model's samples do not affect each other."""
+
+import contextlib
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpu_ewc.torch.fisher import batches
+
+Forward = Callable[[Any], Tensor]
+
+
+def precision_of(model: nn.Module, device: torch.device) -> torch.dtype:
+    """The coarsest float that the model computes in."""
+    dtypes = {p.dtype for p in model.parameters() if p.is_floating_point()}
+    if torch.is_autocast_enabled(device.type):
+        dtypes.add(torch.get_autocast_dtype(device.type))
+    return torch.float16 if torch.float16 in dtypes else min(dtypes, key=lambda d: d.itemsize)
+
+
+class Independence:
+    """Runs a few samples in other company, and compares."""
+
+    def __init__(self, model: nn.Module, forward: Forward, device: torch.device) -> None:
+        self._model, self._forward, self._device = model, forward, device
+        coarse = precision_of(model, device).itemsize == 2
+        # Batches of one shape run the same kernels, and those of another may not (TF32, on a GPU).
+        self._tight = 3e-2 if coarse else 1e-4
+        self._loose = 0.15 if coarse else 1e-3 if device.type == "cpu" else 2e-2
+
+    def _run(self, batch: Any, rows: list[int], seed: int = 0) -> Tensor:
+        devices = [self._device] if self._device.type == "cuda" else []
+        with torch.random.fork_rng(devices):
+            torch.default_generator.manual_seed(seed)
+            for device in devices:
+                torch.cuda.default_generators[device.index].manual_seed(seed)
+            return self._forward(batches.take(batch, rows)).detach()
+
+    def can_split(self, batch: Any, output: Tensor, may_be_random: bool) -> bool:
+        """Whether samples can be run alone. Raises if they affect each other."""
+        last = len(output) - 1
+        try:
+            mixed, alike = self._run(batch, [last, 0, last]), self._run(batch, [0, 0, 0])
+        except Exception:  # The model works on the whole batch, so it is our slicing that fails.
+            return False
+        if not mixed.shape == alike.shape == (3, *output.shape[1:]):
+            return False
+        if _differ(mixed[1], alike[1], self._tight, 0.01):
+            raise self.refusal(self._culprit(batch, last))
+        if self.agree(mixed, output[[last, 0, last]]):
+            return True
+        if not _differ(mixed, self._run(batch, [last, 0, last], seed=1), self._tight, 0.01):
+            raise self.refusal()
+        if may_be_random:
+            return False
+        raise ValueError(
+            "The model's output is random even in eval mode, which would inflate the Fisher. "
+            "Look for a call such as dropout(x) that lacks training=self.training."
+        )
+
+    def agree(self, alone: Tensor, together: Tensor) -> bool:
+        return not _differ(alone, together, self._loose, 1.0)
+
+    def _culprit(self, batch: Any, last: int) -> str | None:
+        """The first module whose output for the middle sample depends on its neighbours."""
+        runs: list[list[tuple[str, Tensor]]] = []
+        with contextlib.ExitStack() as stack:
+            for name, module in self._model.named_modules():
+
+                def record(module: nn.Module, _: Any, output: Any, name: str = name) -> None:
+                    output = output[0] if isinstance(output, tuple) else output
+                    if name and isinstance(output, Tensor) and output.shape[:1] == (3,):
+                        runs[-1].append((f"{name} ({type(module).__name__})", output[1].clone()))
+
+                stack.enter_context(module.register_forward_hook(record))
+            for rows in [last, 0, last], [0, 0, 0]:
+                runs.append([])
+                self._run(batch, rows)
+        pairs = ((name, a, b) for (name, a), (_, b) in zip(*runs) if a.shape == b.shape)
+        return next((name for name, a, b in pairs if _differ(a, b, self._tight, 0.01)), None)
+
+    def refusal(self, culprit: str | None = None) -> ValueError:
+        where = f" It first shows in the output of {culprit}." if culprit else ""
+        return ValueError(
+            "The samples of a batch affect each other, so none has a gradient of its own: a "
+            f"sample's output changes with the rest of its batch.{where} Usual causes are BatchNorm "
+            "with track_running_stats=False, a mean over the batch, and a layer that lacks "
+            "batch_first=True. Remove the cause, or use batches of one sample."
+        )
+
+
+def _differ(a: Tensor, b: Tensor, tolerance: float, floor: float) -> bool:
+    if not a.numel():
+        return False
+    a, b = (x.detach().float().nan_to_num(0, 0, 0) for x in (a, b))
+    return bool(
+        ((a - b).abs() > tolerance * (b.abs().clamp(max=100).max() + b.abs() + floor)).any()
+    )

@@ -1,0 +1,136 @@
+"""Finding out, from the model itself, which rows at each tap belong to which sample.
+
+One extra backward pass multiplies each sample's output gradient by its own power of two. That is
+exact in floating point, so a row that belongs to one sample comes back multiplied by just that
+sample's factor. A row that is shared, mixed or out of place does not, and the tap is not used.
+"""
+
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpu_ewc.torch._model import wide
+
+# Operations that move rows according to the data, or that hide what they do. With any of them in
+# the graph, one batch proves nothing about the next.
+_DATA_DEPENDENT = (
+    "Index Gather Scatter Sort Topk Take Put MaskedSelect MaskedScatter Roll Split Kthvalue "
+    "PackPadded RepeatInterleave Embedding Unique"
+).split()  # noqa: SIM905
+
+
+class Graph(NamedTuple):
+    """What one forward pass left for autograd."""
+
+    structure: int
+    leaves: set[int]  # by id
+    steady: bool
+    #: Reentrant checkpointing hides part of the graph, and works only with `backward`.
+    reentrant: bool
+
+    @classmethod
+    def of(cls, output: Tensor) -> "Graph":
+        nodes, seen, leaves, steady = [output.grad_fn], set(), set(), True
+        for node in nodes:
+            for parent, _ in getattr(node, "next_functions", ()):
+                if parent is not None and parent not in seen:
+                    seen.add(parent)
+                    nodes.append(parent)
+        names = tuple(type(node).__name__ for node in nodes)
+        for node, name in zip(nodes, names):
+            if name == "AccumulateGrad":
+                leaves.add(id(node.variable))  # type: ignore[union-attr]
+            elif steady:
+                steady = _is_steady(node, name)
+        return cls(hash(names), leaves, steady, "CheckpointFunctionBackward" in names)
+
+
+def _is_steady(node: object, name: str) -> bool:
+    if isinstance(node, torch.autograd.function.BackwardCFunction):
+        return name == "_TapBackward"
+    # Equal parts, or picks along the last axis, leave rows where they are.
+    if name == "SplitBackward0" or (name == "GatherBackward0" and _on_last_axis(node)):
+        return True
+    return not name.startswith(tuple(_DATA_DEPENDENT))
+
+
+def _on_last_axis(node: object) -> bool:
+    dim, ndim = node._saved_dim, len(node._input_metadata[0].shape)  # type: ignore[attr-defined]
+    return bool(ndim > 1 and dim in (ndim - 1, 2**64 - 1))
+
+
+class Placement(NamedTuple):
+    """The samples lie along one axis of the rows, as its slowest or its fastest factor."""
+
+    axis: int
+    slowest: bool
+
+    def factors(self, rows: Sequence[int], samples: int) -> tuple[int, int] | None:
+        """The rows as outer × samples × inner, or None if they cannot be."""
+        if samples == 1:
+            return 1, math.prod(rows)
+        if self.axis >= len(rows) or rows[self.axis] % samples:
+            return None
+        inner = math.prod(rows[self.axis + 1 :]) * (rows[self.axis] // samples) ** self.slowest
+        return math.prod(rows) // (samples * inner), inner
+
+
+FIRST = Placement(0, True)
+
+
+def arranged(tensor: Tensor, rows: list[int], factors: tuple[int, int], samples: int) -> Tensor:
+    """`tensor` as [samples, positions, ...], where `rows` are its axes that hold them."""
+    if rows != list(range(len(rows))):
+        tensor = tensor.movedim(rows, list(range(len(rows))))
+    (outer, inner), rest = factors, tensor.shape[len(rows) :]
+    if outer > 1:
+        tensor = tensor.reshape(outer, samples, inner, *rest).transpose(0, 1)
+    return tensor.reshape(samples, outer * inner, *rest)
+
+
+def magnitudes(delta: Tensor, rows: list[int]) -> Tensor:
+    """Each row's largest absolute value, which scales exactly and cannot overflow."""
+    others = [axis for axis in range(delta.ndim) if axis not in rows]
+    peaks = torch.maximum(delta.amax(others), -delta.amin(others)) if others else delta.abs()
+    return peaks.to(wide(peaks))
+
+
+class Watermark:
+    """The factors for one batch, and the test of a tap against them."""
+
+    def __init__(self, output: Tensor, precision: torch.dtype) -> None:
+        codes = 4 if precision == torch.float16 else 32
+        generator = torch.Generator().manual_seed(len(output))
+        draws = torch.rand(-(-len(output) // codes), codes, generator=generator, device="cpu")
+        self._factors = (2.0 ** draws.argsort(1).flatten()[: len(output)]).to(output.device)
+        # Exact on a CPU, but a GPU may add in another order each time.
+        self._tolerance = max(1e-4, 4 * torch.finfo(precision).eps)
+        self._floor = 1e4 * torch.finfo(torch.float32).tiny
+        if precision == torch.float16:
+            self._floor = 2.0**-22
+
+    def apply(self, vector: Tensor) -> Tensor:
+        return vector * self._factors.to(vector.dtype).view(-1, *[1] * (vector.ndim - 1))
+
+    def judge(self, marked: Tensor | None, plain: Tensor) -> tuple[Placement | None, bool]:
+        """The placement that explains the magnitudes, and whether later batches can rely on it."""
+        samples, rows = len(self._factors), plain.shape
+        if marked is None or marked.shape != rows:
+            return None, False
+        placements = [Placement(axis, s) for axis in range(len(rows)) for s in (False, True)]
+        candidates = {p.factors(rows, samples): p for p in placements}
+        fitting, informative = [], True
+        for factors, placement in candidates.items():
+            if factors:
+                a, b = (
+                    arranged(x, list(range(len(rows))), factors, samples) for x in (marked, plain)
+                )
+                scale = b.amax(1, keepdim=True)
+                error = (a / self._factors.to(a.device)[:, None] - b).abs()
+                if (error <= self._tolerance * scale + self._floor).all():
+                    fitting.append(placement)
+                    informative = int((scale > 100 * self._floor).sum()) >= max(2, samples // 2)
+        return (fitting[0], len(fitting) == 1 and informative) if fitting else (None, True)

@@ -1,0 +1,171 @@
+"""Per-sample gradients in factored form, and their squares, without batch × parameters memory.
+
+A term is what one use of a parameter contributes. Its tensors are [samples, positions, ...], and
+it fills tiles of the gradient of the parameter seen as a matrix: [samples, rows, columns].
+"""
+
+import bisect
+import math
+from collections.abc import Sequence
+from typing import NamedTuple
+
+import torch
+from torch import Tensor
+
+from gpu_ewc import ops
+
+#: Elements in a tile, which is written and squared while it is still in the last-level cache.
+_TILE = {True: 1 << 21, False: 1 << 23}  # by is_cpu
+_TILE_ROWS = 128  # below which a matrix product gets slow
+
+
+class Dense(NamedTuple):
+    """A small gradient that is the sum of `values` over positions."""
+
+    values: Tensor
+
+    def part(self, samples: slice, dtype: torch.dtype) -> "Dense":
+        values = self.values[samples]
+        return Dense(values.to(dtype) if values.shape[1] == 1 else values.sum(1, True, dtype=dtype))
+
+    def fill(self, tile: Tensor, start: int, add: bool) -> None:
+        values = self.values.reshape(len(tile), -1, tile.shape[2])[:, start : start + tile.shape[1]]
+        tile.add_(values) if add else tile.copy_(values)
+
+
+class Outer(NamedTuple):
+    """The sum over positions of left ⊗ right. A grouped convolution has several for each sample."""
+
+    left: Tensor
+    right: Tensor
+    #: Which of the two is the output's gradient, and so differs from one pass to the next.
+    changing: int = 0
+
+    def part(self, samples: slice, dtype: torch.dtype) -> "Outer":
+        return Outer(self.left[samples].to(dtype), self.right[samples].to(dtype))
+
+    def fill(self, tile: Tensor, start: int, add: bool) -> None:
+        left = self.left[:, :, start : start + tile.shape[1]].mT
+        tile.view(*left.shape[:2], -1).baddbmm_(left, self.right, beta=int(add))
+
+
+class Convolution(NamedTuple):
+    """An Outer whose right side, the patches of `inputs`, is made a few samples at a time."""
+
+    deltas: Tensor
+    inputs: Tensor
+    padding: list[int]
+    axes: list[tuple[int, int, int]]  # the kernel's size, stride and dilation
+    groups: int
+
+    def part(self, samples: slice, dtype: torch.dtype) -> Outer:
+        patches, n = self.inputs[samples].to(dtype), len(self.axes)
+        if any(self.padding):
+            patches = torch.nn.functional.pad(patches, self.padding)
+        for axis, (size, stride, dilation) in enumerate(self.axes, 3):
+            patches = patches.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+        patches = patches.permute(0, 2, *range(3 + n, 3 + 2 * n), 1, *range(3, 3 + n))
+        deltas = self.deltas[samples].to(dtype).transpose(1, 2)
+        shape = len(deltas) * self.groups, -1, math.prod(deltas.shape[2:])
+        return Outer(deltas.reshape(shape).mT, patches.reshape(shape).mT)
+
+
+class Lookup(NamedTuple):
+    """An embedding's gradient: `deltas` in the rows `ids`."""
+
+    ids: Tensor
+    deltas: Tensor
+
+    def part(self, samples: slice, dtype: torch.dtype) -> "_SortedLookup":
+        ids, order = self.ids[samples].flatten().sort(stable=True)
+        deltas = self.deltas[samples].flatten(0, 1)[order].to(dtype)
+        return _SortedLookup(ids.tolist(), ids, order // self.ids.shape[1], deltas)
+
+
+class _SortedLookup(NamedTuple):
+    listed: list[int]
+    ids: Tensor
+    samples: Tensor
+    deltas: Tensor
+
+    def fill(self, tile: Tensor, start: int, add: bool) -> None:
+        if not add:
+            tile.zero_()
+        inside = slice(
+            *(bisect.bisect_left(self.listed, x) for x in (start, start + tile.shape[1]))
+        )
+        if inside.stop > inside.start:
+            rows = self.samples[inside] * tile.shape[1] + self.ids[inside] - start
+            _add_rows(tile.flatten(0, 1), rows, self.deltas[inside])
+
+
+Term = Dense | Outer | Convolution | Lookup
+
+
+def _add_rows(target: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+    """Whichever of PyTorch's two scatter-adds has a fixed order on this device."""
+    if target.is_cpu:
+        return target.index_add_(0, rows, values)
+    return target.index_put_((rows,), values, accumulate=True)
+
+
+def one_position(terms: Sequence[Term]) -> Outer | None:
+    """The term, if Σ (left ⊗ right)² is (left²)ᵀ(right²): one use, at one position."""
+    term = terms[0]
+    return term if len(terms) == 1 and isinstance(term, Outer) and term.left.shape[1] == 1 else None
+
+
+def add_samples(total: Tensor, samples: Tensor) -> None:
+    """total += Σ samples² over axis 0."""
+    if len(samples) == 1:
+        sample = samples.reshape(total.shape).to(total.dtype)
+        total.addcmul_(sample, sample)
+    elif samples.numel() < 1 << 17:  # too small to repay the kernel's set-up
+        total += samples.to(total.dtype).square().sum(0).view(total.shape)
+    else:
+        ops.sum_squares(samples, total.view(samples.shape[1:]), 1.0, None, keep=True)
+
+
+def add_squares(total: Tensor, terms: Sequence[Term]) -> None:
+    """Add each sample's squared gradient, which is the sum of `terms`, to the contiguous `total`."""
+    first, lookups = terms[0], [term for term in terms if isinstance(term, Lookup)]
+    if len(terms) == 1 and isinstance(first, Dense):
+        add_samples(total, first.part(slice(None), total.dtype).values.flatten(1))
+    elif len(lookups) == len(terms):
+        _add_lookups(total, lookups)
+    elif total.numel():
+        _add_tiles(total.view(len(total) if total.ndim else 1, -1), terms)
+
+
+def _add_lookups(total: Tensor, terms: list[Lookup]) -> None:
+    """Touches only the rows in use, whatever the size of the vocabulary."""
+    ids, deltas = (torch.cat(tensors, 1) for tensors in zip(*terms))
+    offsets = len(total) * torch.arange(len(ids), device=ids.device)[:, None]
+    pairs, index = (ids + offsets).flatten().unique(return_inverse=True)
+    sums = total.new_zeros(len(pairs), total.shape[1])
+    _add_rows(sums, index, deltas.flatten(0, 1).to(total.dtype))
+    _add_rows(total, pairs % len(total), sums.square_())
+
+
+def _add_tiles(total: Tensor, terms: Sequence[Term]) -> None:
+    (height, width), count, budget = total.shape, len(terms[0][0]), _TILE[total.is_cpu]
+    convolutions = [term for term in terms if isinstance(term, Convolution)]
+    whole = any(term.groups > 1 for term in convolutions)
+    per_sample = width * (height if whole else min(height, _TILE_ROWS))
+    for term in convolutions:
+        per_sample = max(per_sample, width * term.groups * term.deltas[0, :, 0].numel())
+    chunk = -(-count // -(-count // max(1, budget // per_sample)))
+    rows = height if whole else -(-height // -(-height // max(1, budget // (chunk * width))))
+    # A GPU multiplies bfloat16 many times faster, and a bfloat16 model's gradients are no finer.
+    narrow = not total.is_cpu and any(term[0].dtype == torch.bfloat16 for term in terms)
+    dtype = torch.bfloat16 if narrow else total.dtype
+    memory = total.new_empty(chunk * rows * width, dtype=dtype)
+    for begin in range(0, count, chunk):
+        parts = [term.part(slice(begin, begin + chunk), dtype) for term in terms]
+        for start in range(0, height, rows):
+            target = total[start : start + rows]
+            shape = min(chunk, count - begin), *target.shape
+            tile = memory[: math.prod(shape)].view(shape)
+            for index, part in enumerate(parts):
+                part.fill(tile, start, add=index > 0)
+            add_samples(target, tile)
