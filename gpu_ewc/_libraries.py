@@ -4,6 +4,7 @@ import ctypes
 import functools
 import importlib
 import math
+import os
 import sys
 from collections.abc import Sequence
 from operator import attrgetter
@@ -13,6 +14,8 @@ import numpy as np
 
 Array = Any
 ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
+#: OpenMP hangs in a process that was forked from this one.
+FIRST_PROCESS = os.getpid()
 _word_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
 
 

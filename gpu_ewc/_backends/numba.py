@@ -104,11 +104,8 @@ def prepare(variant: Variant, library: Library, rows: list[Row], single: bool) -
             return kernel(table, axes, pointers, scalars, _ALONE, _NO_PARTS)
         counter = np.zeros(1, np.int64)
         parts = _NO_PARTS if variant.formula.writes else np.empty(chunks)
-
-        def work(keep_alive: Any = arrays) -> None:
-            kernel(table, axes, pointers, scalars, counter, parts)
-
-        threads.share(work, useful_threads)
+        work = functools.partial(kernel, table, axes, pointers, scalars, counter, parts)
+        threads.share(work, useful_threads, library, arrays)
         with np.errstate(all="ignore"):
             return float(parts.sum())
 
@@ -202,12 +199,10 @@ def sum_squares(
     slabs = min(64 // -(-target.size // _TILE), useful_threads, source.shape[0] // (8 * _ROWS))
     parts = np.empty((slabs if slabs > 1 else 0, target.size))
     counter = np.zeros(2, np.int64)
-
-    def work(count: int = source.shape[0], keep_alive: Any = (samples, total)) -> None:
-        kernel(start, count, source.strides[0], axes, out, scale, keep, counter, parts)
-
-    threads.share(work, useful_threads)
+    rest = source.strides[0], axes, out, scale, keep, counter, parts
+    work = functools.partial(kernel, start, source.shape[0], *rest)
+    threads.share(work, useful_threads, library, (samples, total))
     if len(parts):
         counter[0] = 0
-        work(0)
+        kernel(start, 0, *rest)
     return total, counter[1]

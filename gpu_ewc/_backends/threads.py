@@ -1,10 +1,11 @@
-"""Helper threads for kernels that release the GIL.
+"""Threads for kernels that release the GIL.
 
 Numba's own parallel layers do not suit a library: OpenMP changes PyTorch's thread count and dies
 after a fork, and the work queue aborts when two threads call it.
 """
 
 import contextlib
+import ctypes
 import functools
 import os
 import sys
@@ -14,34 +15,56 @@ from typing import Any
 
 import numba
 
+from gpu_ewc._libraries import FIRST_PROCESS, Library
+
+_Callback = ctypes.CFUNCTYPE(None)
+
 
 @functools.cache
-def _pool() -> ThreadPoolExecutor:
+def _pool(process: int) -> ThreadPoolExecutor:
     return ThreadPoolExecutor(os.cpu_count(), thread_name_prefix="gpu_ewc")
 
 
-if hasattr(os, "register_at_fork"):
-    os.register_at_fork(after_in_child=_pool.cache_clear)
+@functools.cache
+def _pytorch_team() -> Any:
+    """The entry to the OpenMP runtime that PyTorch has loaded, where it has this one."""
+    return getattr(ctypes.CDLL(sys.modules["torch"]._C.__file__), "GOMP_parallel", None)
 
 
-def limit() -> int:
-    """NUMBA_NUM_THREADS, or PyTorch's thread count where it is loaded and that is lower."""
-    threads = int(numba.config.NUMBA_NUM_THREADS)
-    torch = sys.modules.get("torch")
-    return min(threads, torch.get_num_threads()) if torch else threads
+def limit(library: Library) -> int:
+    """PyTorch's own thread count for its tensors, and otherwise NUMBA_NUM_THREADS."""
+    if library.name == "torch":
+        return int(sys.modules["torch"].get_num_threads())
+    return int(numba.config.NUMBA_NUM_THREADS)
 
 
-def share(work: Callable[[], Any], threads: int) -> None:
-    """Run `work`, which claims tasks until none is left, here and on up to `threads` - 1 helpers.
+def share(work: Callable[[], Any], useful: int, library: Library, keep_alive: Any) -> None:
+    """Run `work`, which claims tasks until none is left, on about `useful` threads.
 
-    A helper that wakes late, because another library's threads hold the cores, delays nothing.
+    `work` must run no Python code, or ctypes could swallow a KeyboardInterrupt in it.
     """
-    helpers: list[Future[Any]] = []
-    with contextlib.suppress(RuntimeError):  # Pools take no work once the main thread has ended.
-        helpers.extend(_pool().submit(work) for _ in range(min(threads, limit()) - 1))
-    try:
+    most, process = limit(library), os.getpid()
+    if min(useful, most) < 2:
         work()
-    finally:
-        for helper in helpers:
-            if not helper.cancel():
-                helper.result()
+    elif (
+        library.name == "torch"
+        and 4 * useful >= most
+        and process == FIRST_PROCESS
+        and _pytorch_team()
+    ):
+        # PyTorch's threads spin for milliseconds after each operation, and would crowd ours out.
+        # The whole team runs, because OpenMP ends the threads that a smaller one leaves over.
+        _pytorch_team()(_Callback(work), None, most, 0)
+    else:
+        helpers: list[Future[Any]] = []
+        with contextlib.suppress(
+            RuntimeError
+        ):  # Pools take no work once the main thread has ended.
+            for _ in range(min(useful, most) - 1):
+                helpers.append(_pool(process).submit(lambda _: work(), keep_alive))
+        try:
+            work()
+        finally:
+            for helper in helpers:
+                if not helper.cancel():  # One that has not woken yet delays nothing.
+                    helper.result()

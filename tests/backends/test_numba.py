@@ -12,26 +12,34 @@ from gpu_ewc._backends import threads
 from ..processes import ROOT, script
 
 
-def results(size=3_000_001):
-    params, gradients = np.random.default_rng(0).normal(size=(2, size)).astype(np.float32)
+each_library = pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
+
+
+def results(convert, size=3_000_001):
+    params, gradients = convert(np.random.default_rng(0).normal(size=(2, size)).astype(np.float32))
     stream, batch = StreamingEWC(params), ElasticWeightConsolidation(1.0)
     stream.set_anchor(gradients)
     stream.pre_update(params, gradients)
     batch.compute_fisher(params[1:].reshape(-1, 10))
-    return stream.penalty(params), batch.fisher.tobytes(), hash(gradients.tobytes())
+    return stream.penalty(params), *(
+        hash(np.asarray(x).tobytes()) for x in (batch.fisher, gradients)
+    )
 
 
-def test_results_do_not_depend_on_the_thread_count(monkeypatch):
+@each_library
+def test_results_do_not_depend_on_the_thread_count(monkeypatch, convert):
     seen = set()
     for count in 1, 2, 5:
-        monkeypatch.setattr(threads, "limit", lambda count=count: count)
-        seen.add(results())
+        monkeypatch.setattr(threads, "limit", lambda _, count=count: count)
+        seen.add(results(convert))
     assert len(seen) == 1
 
 
-def test_calls_from_several_threads():
+@each_library
+def test_calls_from_several_threads(convert, monkeypatch):
+    monkeypatch.setattr(threads, "limit", lambda _: 2)
     with ThreadPoolExecutor(4) as pool:
-        assert set(pool.map(results, [1_000_001] * 8)) == {results(1_000_001)}
+        assert set(pool.map(results, [convert] * 8)) == {results(convert)}
 
 
 def test_fork_and_shutdown_work_and_torch_keeps_its_threads():
@@ -40,8 +48,11 @@ def test_fork_and_shutdown_work_and_torch_keeps_its_threads():
         def step():
             ewc = gpu_ewc.StreamingEWC(2_000_000, fisher_alpha=0.5)
             ewc.pre_update(np.ones(2_000_000), np.ones(2_000_000))
+            on_tensors.pre_update(*tensors)
             print(ewc.fisher.sum(), torch.get_num_threads(), flush=True)
         torch.set_num_threads(3)
+        tensors = torch.ones(2, 2_000_000)
+        on_tensors = gpu_ewc.StreamingEWC(tensors[0])
         step()
         if not os.fork():
             step()

@@ -75,9 +75,10 @@ def test_convolutions_and_tiles(device, monkeypatch, layer, shape, tile, kind):
     assert not slow(check(model, x, y, 5, kind, device))
 
 
-def test_tiles_large_enough_for_the_core_kernel(device):
+@pytest.mark.parametrize("size", [6, 3])
+def test_large_tiles(device, size):
     model = nn.Sequential(nn.Linear(200, 300), nn.Flatten(), nn.Linear(600, 3))
-    check(model, *data(6, 2, 200), 6, "empirical", device)
+    check(model, *data(6, 2, 200), size, "empirical", device)
 
 
 @both_kinds

@@ -27,8 +27,8 @@ def of_values(values: Tensor) -> Directions:
     return Directions("empirical", 1, lambda _, rows: torch.ones_like(values[rows]))
 
 
-def _counted(logits: Tensor, example: Example) -> Tensor:
-    """Which positions count, after checking that the output can be softmax logits."""
+def _counted(logits: Tensor, example: Example) -> Tensor | None:
+    """Which positions count, or None for all, after checking that the output can be logits."""
     shape, labels = tuple(logits.shape), example.labels
     if len(shape) < 2 or shape[-1] == 1:
         value = "-binary_cross_entropy_with_logits(model(x).flatten(), y.float(), reduction='none')"
@@ -36,9 +36,9 @@ def _counted(logits: Tensor, example: Example) -> Tensor:
     if type(logits.grad_fn).__name__.startswith(("Softmax", "Sigmoid")):
         raise not_logits("The model returns probabilities", "model(x).gather(1, y[:, None]).log()")
     counted = example.counted
-    if counted is None or counted.shape != shape[:-1]:
-        counted = logits.new_ones(shape[:-1], dtype=torch.bool)
-    counted = counted.to(logits.device)
+    counted = (
+        counted.to(logits.device) if counted is not None and counted.shape == shape[:-1] else None
+    )
     if labels is None:
         return counted
     if labels.shape != shape[:-1]:
@@ -47,15 +47,20 @@ def _counted(logits: Tensor, example: Example) -> Tensor:
             f"classes last, needs {shape[:-1]}",
             "-cross_entropy(model(x), y, reduction='none').reshape(len(x), -1).sum(1)",
         )
-    return counted & (labels.to(logits.device) != IGNORED)
+    if int(labels.min()) >= 0:
+        return counted
+    wanted = labels.to(logits.device) != IGNORED
+    return wanted if counted is None else counted & wanted
 
 
 def of_logits(
     logits: Tensor, example: Example, kind: str, generator: torch.Generator | None
 ) -> Directions:
     counted, classes = _counted(logits, example), logits.shape[-1]
-    counted = counted.reshape(len(logits), -1)
-    logits, positions = logits.detach(), int(counted.sum(1).max())
+    logits, positions = logits.detach(), logits[0].numel() // classes
+    if counted is not None:
+        counted = counted.reshape(len(logits), -1)
+        positions = int(counted.sum(1).max())
     if kind == "auto":
         kind = "exact" if positions * classes <= AUTO_EXACT_LIMIT else "sampled"
     if kind == "exact":
@@ -65,31 +70,45 @@ def of_logits(
                 f"backward passes for each batch, and the limit is {EXACT_LIMIT:,}. "
                 'Use kind="sampled", which has the same expectation and takes one.'
             )
-        return _exact(logits, counted, positions)
-    counted = counted.flatten()
-    if kind == "empirical":
-        if example.labels is None:
-            raise ValueError('kind="empirical" needs labels. Add them, or use kind="sampled".')
-        draws = example.labels.to(logits.device).flatten() * counted
-        if (wrong := draws[(draws < 0) | (draws >= classes)]).numel():
-            raise ValueError(f"A label is {int(wrong[0])}, but there are {classes} classes.")
-    else:
-        device = generator.device if generator else logits.device
-        noise = torch.rand(
-            int(counted.sum()), generator=generator, device=device, dtype=wide(logits)
-        )
-        draws = noise.new_zeros(len(counted), device=logits.device)
-        draws[counted] = noise.to(logits.device)
-    vector = _score(logits.reshape(-1, classes), draws, counted).view(logits.shape)
+        everywhere = logits.new_ones(len(logits), positions, dtype=torch.bool)
+        return _exact(logits, everywhere if counted is None else counted, positions)
+    flat, kept = logits.reshape(-1, classes), None if counted is None else counted.flatten()
+    draws = _labels(example, flat, kept) if kind == "empirical" else _noise(generator, flat, kept)
+    vector = _score(flat, draws)
+    if kept is not None:
+        vector.index_fill_(0, (~kept).nonzero()[:, 0], 0)
+    vector = vector.view(logits.shape)
     return Directions(kind, int(positions > 0), lambda _, rows: vector[rows])
 
 
-def _score(logits: Tensor, draws: Tensor, counted: Tensor) -> Tensor:
+def _labels(example: Example, logits: Tensor, kept: Tensor | None) -> Tensor:
+    if example.labels is None:
+        raise ValueError('kind="empirical" needs labels. Add them, or use kind="sampled".')
+    labels = example.labels.to(logits.device).flatten()
+    labels = labels if kept is None else labels * kept
+    for label in map(int, labels.aminmax()):
+        if not 0 <= label < logits.shape[1]:
+            raise ValueError(f"A label is {label}, but there are {logits.shape[1]} classes.")
+    return labels
+
+
+def _noise(generator: torch.Generator | None, logits: Tensor, kept: Tensor | None) -> Tensor:
+    """A uniform number for each position. Padding draws none, so it changes no label."""
+    count = len(logits) if kept is None else int(kept.sum())
+    device = generator.device if generator else logits.device
+    noise = torch.rand(count, generator=generator, device=device, dtype=wide(logits))
+    noise = noise.to(logits.device)
+    return noise if kept is None else noise.new_zeros(len(kept)).masked_scatter_(kept, noise)
+
+
+def _score(logits: Tensor, draws: Tensor) -> Tensor:
     """p − onehot(label). `draws` holds the labels, or uniform numbers that pick them."""
     result = torch.empty_like(logits, memory_format=torch.contiguous_format)
     step = max(1, _BLOCK * (1 if logits.is_cpu else 64) // logits.shape[1])
-    for part, labels, keep, out in zip(*(x.split(step) for x in (logits, draws, counted, result))):
-        p, labels = part.softmax(1, dtype=wide(part)), labels[:, None]
+    for part, labels, out in zip(*(x.split(step) for x in (logits, draws, result))):
+        p = out if out.dtype == wide(out) else torch.empty_like(out, dtype=wide(out))
+        torch.softmax(part.to(p.dtype), 1, out=p)  # type: ignore[call-overload]
+        labels = labels[:, None]
         if labels.is_floating_point():
             below = p.cumsum(1)
             labels = torch.searchsorted(below, labels * below[:, -1:], right=True)
@@ -97,7 +116,7 @@ def _score(logits: Tensor, draws: Tensor, counted: Tensor) -> Tensor:
         # For a confident model p − 1 is all rounding error. The sum of the others is not.
         p.scatter_(1, labels, 0.0)
         p.scatter_(1, labels, -p.sum(1, keepdim=True))
-        torch.where(keep[:, None], p.to(out.dtype), out.new_zeros(()), out=out)
+        out.copy_(p)
     return result
 
 

@@ -15,7 +15,7 @@ from torch import Tensor
 from gpu_ewc import ops
 
 #: Elements in a tile, which is written and squared while it is still in the last-level cache.
-_TILE = {True: 1 << 21, False: 1 << 23}  # by is_cpu
+_TILE = {True: 1 << 22, False: 1 << 23}  # by is_cpu
 _TILE_ROWS = 128  # below which a matrix product gets slow
 
 
@@ -149,6 +149,8 @@ def _add_lookups(total: Tensor, terms: list[Lookup]) -> None:
 
 def _add_tiles(total: Tensor, terms: Sequence[Term]) -> None:
     (height, width), count, budget = total.shape, len(terms[0][0]), _TILE[total.is_cpu]
+    if total.is_cpu:  # A small model should not need a large scratch.
+        budget = min(budget, max(4 * total.numel(), budget // 4))
     convolutions = [term for term in terms if isinstance(term, Convolution)]
     whole = any(term.groups > 1 for term in convolutions)
     per_sample = width * (height if whole else min(height, _TILE_ROWS))
@@ -168,4 +170,21 @@ def _add_tiles(total: Tensor, terms: Sequence[Term]) -> None:
             tile = memory[: math.prod(shape)].view(shape)
             for index, part in enumerate(parts):
                 part.fill(tile, start, add=index > 0)
-            add_samples(target, tile)
+            (_add_by_halves if _suits_halves(tile) else add_samples)(target, tile)
+
+
+def _suits_halves(tile: Tensor) -> bool:
+    return tile.is_cpu and len(tile) % 2 == 0 and tile.numel() >= len(tile) << 15
+
+
+def _add_by_halves(total: Tensor, tile: Tensor) -> None:
+    """`add_samples`, in the tile's own memory.
+
+    The product gave each thread a run of samples. Summing the two halves side by side leaves most
+    values in the cache of the core that wrote them, which halves the cost of the core's kernel.
+    """
+    first, *others = tile.unflatten(0, (2, -1)).unbind(1)
+    first.square_()
+    for other in others:
+        first.addcmul_(other, other)
+    total.add_(first[0]).add_(first[1])
