@@ -7,8 +7,8 @@ import sys
 
 from . import gpu, runner
 
-TIMINGS = "core", "fisher"
-EXPERIMENTS = ()
+TIMINGS = "core", "fisher", "optimizer", "sweep"
+EXPERIMENTS = "split-mnist", "permuted-mnist", "drift", "frontier"
 
 
 def main():
@@ -23,8 +23,7 @@ def main():
     parser.add_argument("--output", help="the results file; by default one in bench/results")
     args = parser.parse_args()
     name = "gpu" if args.command == "gpu" else f"{args.command}-{args.device}"
-    # A partial run must not replace the published results.
-    folder = gpu.ROOT / "build" if args.quick or args.only else runner.RESULTS
+    folder = gpu.ROOT / "build" if args.quick else runner.RESULTS
     path = args.output or folder / f"{name}.json"
     if args.command == "gpu":
         return gpu.main(path, rehearse=args.quick)
@@ -40,4 +39,5 @@ def main():
     return bool(runner.run(cases, args.device, path, args.quick, args.only)["failures"])
 
 
-sys.exit(main())
+if __name__ == "__main__":
+    sys.exit(main())

@@ -46,14 +46,13 @@ class Model:
         return self.params, self.gradients, self.fisher, self.anchor
 
 
-def compiled(function, model):
+def compiled(function, columns):
     """`function` of one tensor of each column, under torch.compile, over the whole model.
 
     On a GPU one graph holds every tensor, so that launches are merged. On a CPU that gains little
     and takes minutes to compile, so one kernel serves each tensor in turn.
     """
-    torch.compiler.reset()
-    rows = [[t.view(-1) for t in row] for row in zip(*model.columns)]
+    rows = [[t.view(-1) for t in row] for row in zip(*columns)]
     if rows[0][0].is_cuda:
         options = {"combo_kernels": len(rows) > 1}
         whole = torch.compile(lambda rows: [function(*row) for row in rows], options=options)
@@ -132,7 +131,7 @@ def step(operation, workload, dtype, device, compile_peer=True):
             contestants["cupy.fuse"] = functools.partial(model.xp.fuse(formula), p, g, f, a)
     contestants["_foreach"] = foreach
     if compile_peer:
-        contestants["torch.compile"] = compiled(formula, model)
+        contestants["torch.compile"] = compiled(formula, model.columns)
     contestants["autograd"] = lambda: (average(), backward())[1]
     moved = model.size * (4 * model.itemsize + (8 if streaming else 4))
     tolerance = 1e-5 if dtype == torch.float32 else 2e-2
@@ -174,7 +173,7 @@ def penalty(workload, dtype, device, compile_peer=True):
             contestants["cupy.fuse"] = lambda: STRENGTH / 2 * float(fused(p, f, a).sum())
     contestants["_foreach"] = total(foreach)
     if compile_peer:
-        contestants["torch.compile"] = total(compiled(term, model))
+        contestants["torch.compile"] = total(compiled(term, model.columns))
     moved = model.size * (2 * model.itemsize + 4)
     return Case("penalty", label(workload, dtype), contestants, moved, tolerance=1e-2)
 
@@ -203,7 +202,6 @@ def compute_fisher(count, size, device):
     tensor = torch.randn(count, size, device=device)
     xp = importlib.import_module("cupy" if device == "cuda" else "numpy")
     samples, ewc = xp.from_dlpack(tensor), ElasticWeightConsolidation(1.0)
-    torch.compiler.reset()
     contestants = {
         OURS: lambda: ewc.compute_fisher(samples) or ewc.fisher,
         "CuPy" if device == "cuda" else "NumPy": lambda: (samples * samples).mean(0),
@@ -243,7 +241,7 @@ def cases(device, quick):
     big, llama = ("1e9", "Llama 1B") if gpu else ("5e7", "Llama 135M")
     loads = [(big, f32), ("GPT-2", f32), (llama, bf16), (big, bf16), ("600 tensors", f32)]
     loads += [(name, f32) for name in ("ResNet-50", "1e3", "1e4", "1e5", "1e6", "1e7", "1e8")]
-    loads += [(big, torch.float16)] + [(llama, f32)] * (not gpu)
+    loads += [(big, torch.float16)]
     batches = [(8, 10**8 if gpu else 10**7), (10**6, 100), (32, 4 * 10**6), (64, 1000)]
     if quick:
         big, loads, batches = "1e3", [("1e3", f32), ("300 tiny tensors", bf16)], [(4, 8)]

@@ -8,8 +8,9 @@ import torch
 from torch.nn import functional
 
 from gpu_ewc.torch import diagonal_fisher
-from gpu_ewc.torch.fisher.estimator import Estimator, Objective
+from gpu_ewc.torch.fisher.estimator import Estimator
 from gpu_ewc.torch.fisher.evaluation import evaluating
+from gpu_ewc.torch.fisher.objective import Objective
 
 from .models import Logits, network
 from .runner import OURS, Case
@@ -102,8 +103,7 @@ def steady_state(model, batches, kind):
 
     def add(batches):
         with evaluating(model, parameters.values()):
-            for batch in batches:
-                estimator.add(batch)
+            estimator.run(batches)
 
     add(batches[:1])
     return functools.partial(add, batches)

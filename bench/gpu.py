@@ -17,7 +17,7 @@ from . import runner
 ROOT = Path(__file__).parent.parent
 SECONDS = 460
 #: Each timing suite, and its share of the time that is left when its turn comes.
-SUITES = {"fisher": 0.25, "core": 1.0}
+SUITES = {"core": 0.45, "optimizer": 0.35, "fisher": 0.7, "sweep": 1.0}
 
 
 def stage(name, command, seconds):

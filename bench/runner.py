@@ -5,6 +5,7 @@ import dataclasses
 import datetime
 import gc
 import json
+import operator
 import os
 import platform
 import re
@@ -66,7 +67,6 @@ def _status(field):
 
 def peak_extra_bytes(call, device):
     """How far one call raises the memory in use. On the host this needs Linux."""
-    gc.collect()
     if device == "cuda":
         import cupy
 
@@ -126,9 +126,9 @@ def measure(case, device, quick=False):
         case.reset(False)
         once = first[name] if first[name] > 0.02 and case.rounds < 15 else _seconds(call, 1, device)
         repeats[name] = 1 if quick else int(np.clip(0.02 / once, 1, 200))
-    budget, spent = 1 if quick else 3 * len(times), 0.0
+    budget, spent = case.rounds / 10 * len(times), 0.0
     for turn in range(1 if quick else case.rounds):
-        if turn >= min(5, case.rounds - 1) and spent > budget:
+        if turn >= min(case.rounds - 1, max(4, case.rounds - 15)) and spent > budget:
             break
         for name, call in case.contestants.items():
             case.reset(False)
@@ -196,12 +196,18 @@ def line(records):
 def run(cases, device, path, quick=False, only=""):
     """Time `cases`, a dict of names and functions that build a Case. Goes on past a failure."""
     results = {"machine": machine(device), "records": [], "failures": []}
+    if only and Path(path).exists():  # The other cases keep their results.
+        results["records"] = json.loads(Path(path).read_text())["records"]
     for name, build in cases.items():
         if not re.search(only, name):
             continue
         try:
+            torch.compiler.reset()
             records = measure(build(), device, quick)
-            results["records"] += records
+            key = operator.itemgetter("operation", "workload")
+            old = results["records"]
+            at = next((i for i, r in enumerate(old) if key(r) == key(records[0])), len(old))
+            old[at:] = records + [r for r in old[at:] if key(r) != key(records[0])]
             print(line(records), flush=True)
         except Exception as error:
             results["failures"].append({"case": name, "error": repr(error)[:2000]})

@@ -243,6 +243,10 @@ class Buffers:
         return container(self.structure.kind, self.by_key())
 
     @property
+    def dtypes(self) -> list[str]:
+        return [layout.dtype for layout in self.layouts]
+
+    @property
     def shapes(self) -> dict[Any, tuple[int, ...]]:
         return self.structure.by_key([layout.shape for layout in self.layouts])
 
@@ -250,6 +254,11 @@ class Buffers:
         """Overwrite the arrays, in place wherever the library allows it."""
         sources = [values] * len(self.arrays) if isinstance(values, float) else values.arrays
         self.arrays[:] = list(map(self.library.assign, self.arrays, sources))
+
+    def subset(self, keys: Sequence[Any]) -> "Buffers":
+        """The same arrays under these keys alone."""
+        arrays = dict(zip(self.structure.keys, self.arrays))
+        return Buffers(Structure("dict", list(keys)), self.library, [arrays[key] for key in keys])
 
     def copy(self) -> "Buffers":
         return self.map(self.library.copy)

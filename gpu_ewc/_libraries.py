@@ -316,6 +316,7 @@ def _library(name: str, namespace: str) -> Library:
 
 
 NUMPY = _library("numpy", "numpy")
+TORCH = _library("torch", "array_api_compat.torch")
 _by_type: dict[type, Library | None] = {np.ndarray: NUMPY}
 
 

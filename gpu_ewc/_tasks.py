@@ -1,5 +1,6 @@
 """The quadratic that stands for all finished tasks, and the rules that add a task to it."""
 
+from collections.abc import Container
 from typing import Any, NamedTuple
 
 from gpu_ewc import _settings, ops
@@ -30,6 +31,20 @@ class Penalty:
         self.fisher, self.anchor, self.constant = fisher, anchor, constant
         self.grows, self.backend = grows, backend
         self.passes = _Passes([fisher, anchor], grows, backend)
+        self._subsets: dict[tuple[Any, ...], Penalty] = {}
+
+    @property
+    def arrays(self) -> list[Any]:
+        return self.fisher.arrays + self.anchor.arrays
+
+    def subset(self, keys: tuple[Any, ...]) -> "Penalty":
+        """The terms of these keys alone, on the same arrays and without the constant."""
+        if keys not in self._subsets:
+            if len(self._subsets) > 2 * len(self.anchor.arrays) + 64:
+                self._subsets.clear()
+            state = self.fisher.subset(keys), self.anchor.subset(keys)
+            self._subsets[keys] = Penalty(*state, 0.0, self.grows, self.backend)
+        return self._subsets[keys]
 
     def flatten(self, weights: Arrays) -> list[Any]:
         return self.anchor.structure.flatten(weights, "weights", self.grows)
@@ -96,7 +111,7 @@ def conform(estimate: Buffers, weights: Buffers, name: str) -> Buffers:
             raise ValueError(f"{where} has shape {want.shape} but its Fisher has {have.shape}.")
         if strict and have.device != want.device:
             raise ValueError(f"{where} is on {want.device} but its Fisher is on {have.device}.")
-    return fisher.moved_beside(weights, [wide(layout.dtype) for layout in weights.layouts])
+    return fisher.moved_beside(weights, list(map(wide, weights.dtypes)))
 
 
 class Rule(NamedTuple):
@@ -137,14 +152,26 @@ class Rule(NamedTuple):
         return fisher.map(lambda array, _: library.copy(array, dtype))
 
     def merge(
-        self, old: Penalty | None, estimate: Buffers, weights: Buffers, backend: str | None
+        self,
+        old: Penalty | None,
+        estimate: Buffers,
+        weights: Buffers,
+        backend: str | None,
+        spare: Container[int] = (),
     ) -> Penalty:
-        """The penalty after one more task. It may take over `estimate`, but leaves `old` alone."""
+        """The penalty after one more task. It leaves `old` alone.
+
+        It may take over `estimate`, and those of the weights whose ids are in `spare`.
+        """
         library, constant = weights.library, 0.0
         fisher = conform(estimate, weights, "weights")
         ops.require_finite(weights, "weights", backend if weights.placed else None)
         exact = self.mode == "separate"  # where θ* is a weighted mean, which 16 bits would round
-        anchor = weights.map(lambda a, dtype: library.copy(a, wide(dtype) if exact else dtype))
+        anchor = weights.map(
+            lambda a, dtype: (
+                a if id(a) in spare else library.copy(a, wide(dtype) if exact else dtype)
+            )
+        )
         if old and self.grows:
             old = old if old.anchor.placed else old.moved_beside(weights)
             constant = self._add(old, fisher, anchor)

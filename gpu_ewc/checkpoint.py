@@ -5,7 +5,7 @@ import contextlib
 import json
 import math
 import os
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 from typing import Any, ClassVar, NamedTuple
 
@@ -80,7 +80,7 @@ def require_shapes(
 
 
 @contextlib.contextmanager
-def _reading(what: str) -> Iterator[None]:
+def reading(what: str) -> Iterator[None]:
     """Whatever is wrong with a checkpoint, it is a ValueError that says which one."""
     try:
         yield
@@ -121,25 +121,16 @@ class Checkpointed(abc.ABC):
         """Take on a copy of what `state_dict` returned, in any array library."""
         if not isinstance(state, Mapping):
             raise TypeError(f"state must be a dict from state_dict(), not {type(state).__name__}.")
-        with _reading("the state dict"):
+        with reading("the state dict"):
             self._check_header(state)
-            sections = {}
-            for name in self._SECTIONS:
-                if state.get(name) is not None:
-                    given = Buffers.of(state[name], name)
-                    structure = _structure(
-                        given.structure.kind, given.structure.all_keys, state["ties"].get(name, ())
-                    )
-                    arrays = structure.flatten(given.unflatten(), name)
-                    layouts = map(given.library.layout, arrays)
-                    stored = [
-                        Stored(x.shape, x.dtype, given.library, a) for x, a in zip(layouts, arrays)
-                    ]
-                    sections[name] = Section(structure, stored)
-            self._load(state, sections)
+            sections = sections_of(state, self._SECTIONS)
+            self._check_values(sections)
+            self._restore(state, sections)
 
     def save(self, path: FilePath) -> None:
         """Write a safetensors file. Whatever happens, `path` holds the old file or the new one."""
+        from safetensors.numpy import save_file
+
         settings, sections = self._export()
         tensors, structures = {}, {}
         for name, buffers in sections.items():
@@ -152,7 +143,7 @@ class Checkpointed(abc.ABC):
             header = json.dumps({**self._header(settings), "sections": structures})
         except TypeError as error:
             raise TypeError(f"Saved keys must be strings, numbers or tuples: {error}.") from None
-        _write_atomically(Path(path), tensors, {"gpu_ewc": header})
+        write_atomically(Path(path), lambda file: save_file(tensors, file, {"gpu_ewc": header}))
 
     def load(self, path: FilePath) -> None:
         """Take on the state and the settings in a file that `save` wrote."""
@@ -160,7 +151,7 @@ class Checkpointed(abc.ABC):
 
         NUMPY.dtype("bfloat16")  # which teaches NumPy, and so safetensors, that name
         Path(path).open("rb").close()  # for the usual errors about a missing or unreadable file
-        with _reading(repr(os.fspath(path))):
+        with reading(repr(os.fspath(path))):
             try:
                 with safetensors.safe_open(path, framework="numpy") as file:
                     if "gpu_ewc" not in (file.metadata() or {}):
@@ -168,7 +159,9 @@ class Checkpointed(abc.ABC):
                     header = dict(json.loads(file.metadata()["gpu_ewc"]))
                     self._check_header(header)
                     described = dict(header["sections"]).items()
-                    self._load(header, {name: _section(file, name, s) for name, s in described})
+                    sections = {name: _section(file, name, s) for name, s in described}
+                    self._check_values(sections)
+                    self._restore(header, sections)
             except safetensors.SafetensorError as error:
                 raise ValueError(
                     f"it is truncated, damaged or not safetensors ({error})."
@@ -185,14 +178,29 @@ class Checkpointed(abc.ABC):
         if header["class"] != self._KIND:
             raise ValueError(f"it holds the state of {header['class']!r}, not of {self._KIND!r}.")
 
-    def _load(self, settings: Mapping[str, Any], sections: dict[str, Section]) -> None:
+    def _check_values(self, sections: dict[str, Section]) -> None:
         for name, section in sections.items():
-            require = ops.require_finite if name.endswith("anchor") else ops.require_fisher
+            require = ops.require_fisher if name.endswith("fisher") else ops.require_finite
             for key, array in zip(section.structure.keys, section.arrays):
                 for _, block in array.blocks():
                     host = np.atleast_1d(array.library.to_numpy(block))
                     require(Buffers.of(host, name), label(name, key), None)
-        self._restore(settings, sections)
+
+
+def sections_of(state: Mapping[str, Any], names: tuple[str, ...]) -> dict[str, Section]:
+    """The arrays in a state dict."""
+    sections = {}
+    for name in names:
+        if state.get(name) is not None:
+            given = Buffers.of(state[name], name)
+            library, kind, keys = given.library, given.structure.kind, given.structure.all_keys
+            structure = _structure(kind, keys, state["ties"].get(name, ()))
+            arrays = structure.flatten(given.unflatten(), name)
+            stored = [
+                Stored(x.shape, x.dtype, library, a) for a in arrays for x in [library.layout(a)]
+            ]
+            sections[name] = Section(structure, stored)
+    return sections
 
 
 def _key(value: Any) -> Any:
@@ -225,15 +233,16 @@ def _section(file: Any, name: str, described: Mapping[str, Any]) -> Section:
     return Section(structure, arrays)
 
 
-def _write_atomically(path: Path, tensors: dict[str, Any], metadata: dict[str, str]) -> None:
-    import safetensors.numpy
+def write_atomically(path: Path, write: Callable[[Path], object]) -> None:
+    """Let `write` fill a temporary file, and put that in place once it is on the disk."""
+    import safetensors
 
     path = path.resolve()
     temporary = path.with_name(f".{os.urandom(8).hex()}.gpu_ewc.tmp")
     try:
         temporary.touch()
         mode = (path if path.exists() else temporary).stat().st_mode
-        safetensors.numpy.save_file(tensors, temporary, metadata)
+        write(temporary)
         with temporary.open("r+b") as file:
             os.fsync(file.fileno())
         temporary.chmod(mode)

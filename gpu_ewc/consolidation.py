@@ -11,6 +11,7 @@ from gpu_ewc._estimate import mean_square
 from gpu_ewc._libraries import library_of, wide
 from gpu_ewc._tasks import Penalty, Rule
 from gpu_ewc.checkpoint import Checkpointed, Section, require_shapes
+from gpu_ewc.report import LayerReport, report_on
 
 
 class ElasticWeightConsolidation(Checkpointed):
@@ -99,10 +100,8 @@ class ElasticWeightConsolidation(Checkpointed):
             estimate = self._active.fisher
         if estimate is None:
             raise RuntimeError("consolidate needs this task's Fisher: call compute_fisher first.")
-        self._consolidate(Buffers.of(weights, "weights", ties=True, beside=estimate), estimate)
-
-    def _consolidate(self, weights: Buffers, estimate: Buffers) -> None:
-        self._active = self._rule.merge(self._active, estimate, weights, self._requested)
+        given = Buffers.of(weights, "weights", ties=True, beside=estimate)
+        self._active = self._rule.merge(self._active, estimate, given, self._requested)
         self._estimate = None
 
     def _meet(self, weights: Arrays) -> Penalty | None:
@@ -141,6 +140,12 @@ class ElasticWeightConsolidation(Checkpointed):
         flat = structure.flatten(gradients, "gradients", active.grows, library)
         active.passes["add_gradient"]((active.flatten(weights), flat), (self._lambda,))
         return gradients if library.mutable else structure.rebuild(gradients, flat)
+
+    def report(self, weights: Arrays) -> LayerReport:
+        """Each layer's importance, distance from the anchor and share of the penalty."""
+        if not (active := self._meet(weights)):
+            raise RuntimeError("There is nothing to report before the first consolidate.")
+        return report_on(active, active.flatten(weights), self._lambda)
 
     def _check_idle(self, weights: Arrays, gradients: Arrays) -> None:
         """Make a wrong call fail on the first task, and not hours later on the second."""
@@ -215,7 +220,9 @@ class ElasticWeightConsolidation(Checkpointed):
         fisher, anchor = (active.fisher, active.anchor) if active else (None, None)
         return settings, {"fisher": fisher, "anchor": anchor, "new_fisher": self._estimate}
 
-    def _restore(self, settings: Mapping[str, Any], sections: dict[str, Section]) -> None:
+    def _restore(
+        self, settings: Mapping[str, Any], sections: dict[str, Section], any_model: bool = False
+    ) -> None:
         strength = _settings.real("ewc_lambda", settings["ewc_lambda"])
         rule = Rule.checked(settings["mode"], settings["decay"], settings["fisher_dtype"])
         constant = _settings.real("constant", settings["constant"])
@@ -224,7 +231,7 @@ class ElasticWeightConsolidation(Checkpointed):
             fisher, anchor = sections["fisher"], sections["anchor"]
             if fisher.structure != anchor.structure or fisher.shapes != anchor.shapes:
                 raise ValueError("its Fisher and its anchor have different keys or shapes.")
-            if self._active:
+            if self._active and not any_model:
                 self._check_same_model(anchor, rule)
         self.reset()  # first, so that there are never two states in memory
         self._lambda, self._rule, self._info = strength, rule, info

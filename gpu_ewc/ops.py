@@ -31,6 +31,10 @@ def require_shape(name: str, shape: tuple[int, ...], expected: tuple[int, ...], 
         )
 
 
+class MovedError(ValueError):
+    """An array is on another device than the state."""
+
+
 class _Plan(NamedTuple):
     """All that follows from the arrays' layouts, so that a step only has to read addresses."""
 
@@ -49,6 +53,7 @@ class Pass:
     A pass holds no values. It remembers its checks while the layouts stay the same, and reads the
     addresses anew at each call. With `grow`, the caller's arrays may be larger than the state, and
     their leading corner is visited. With `same_precision`, parameters may not be wider than it.
+    A formula with no state takes its keys, shapes and devices from `like`.
     """
 
     def __init__(
@@ -60,10 +65,12 @@ class Pass:
         *,
         grow: bool = False,
         same_precision: bool = False,
+        like: Buffers | None = None,
     ) -> None:
         self._formula, self._names, self._state = formula, names, state
         self._backend, self._grow, self._same_precision = backend, grow, same_precision
-        self._library = state[0].library
+        self._like = like or state[0]
+        self._library = self._like.library
         # Gradients must be writable from the first step, not only once there is an anchor.
         self._changed = [
             k in formula.writes or column == "gradients" for k, column in enumerate(formula.columns)
@@ -136,7 +143,7 @@ class Pass:
 
     def _label(self, column: int, row: int) -> str:
         names = [*self._names, *self._formula.columns[len(self._names) :]]
-        return label(names[column], self._state[0].structure.keys[row])
+        return label(names[column], self._like.structure.keys[row])
 
     def _normalise(self, given: Sequence[list[Any]]) -> tuple[list[int] | None, list[Array]]:
         """Drop the rows with no gradient, and turn plain numbers into arrays."""
@@ -157,17 +164,17 @@ class Pass:
                             f"{self._label(k, i)} is changed in place, so it must be a "
                             f"{library.name} array, not {type(item).__name__}."
                         )
-                    item = from_numbers(item, self._label(k, i), library, self._state[0].arrays[i])
+                    item = from_numbers(item, self._label(k, i), library, self._like.arrays[i])
                 arrays.append(item)
         return kept, arrays
 
     def _layouts(self, kept: list[int] | None, arrays: list[Array]) -> list[tuple[Layout, ...]]:
         """Each row's checked layouts."""
-        indices = range(len(self._state[0].arrays)) if kept is None else kept
+        indices = range(len(self._like.arrays)) if kept is None else kept
         table = []
         for position, i in enumerate(indices):
-            state = [buffers.layouts[i] for buffers in self._state]
-            table.append((*self._check_row(i, arrays[position :: len(indices)], state[0]), *state))
+            like, *state = (buffers.layouts[i] for buffers in (self._like, *self._state))
+            table.append((*self._check_row(i, arrays[position :: len(indices)], like), *state))
         return table
 
     def _make_plan(self, kept: list[int] | None, arrays: list[Array]) -> _Plan:
@@ -175,12 +182,12 @@ class Pass:
         n = len(table)
         groups: dict[tuple[str, tuple[str, ...]], list[Row]] = {}
         for position, layouts in enumerate(table):
-            own = layouts[len(self._names)]
+            own = layouts[-1]
             if own.size:
                 slots = tuple(range(position, n * len(layouts), n))
                 group = groups.setdefault((own.device, tuple(x.dtype for x in layouts)), [])
                 group.append(Row(slots, layouts, own.shape))
-        single = self._state[0].structure.kind == "array"
+        single = self._like.structure.kind == "array"
         launches = [
             _backends.load(_backends.choose(self._backend, library, device)).prepare(
                 Variant(formula, dtypes), library, rows, single
@@ -211,7 +218,7 @@ class Pass:
             expected = layouts[0].shape if layouts else state.shape
             require_shape(name, layout.shape, expected, self._grow and k == 0)
             if layout.device != state.device:
-                raise ValueError(f"{name} is on {layout.device} but must be on {state.device}.")
+                raise MovedError(f"{name} is on {layout.device} but must be on {state.device}.")
             if self._same_precision and k == 0 and wide(layout.dtype, state.dtype) != state.dtype:
                 raise TypeError(
                     f"{name} has dtype {layout.dtype} but the state is {state.dtype}. "

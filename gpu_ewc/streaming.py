@@ -1,7 +1,7 @@
 """EWC for a stream with no task boundaries: a running Fisher and a movable anchor."""
 
 import numbers
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -10,8 +10,10 @@ from gpu_ewc import _backends, _settings, ops
 from gpu_ewc._backends import formulas
 from gpu_ewc._buffers import Arrays, Buffers, holding
 from gpu_ewc._libraries import wide
+from gpu_ewc._tasks import Penalty
 from gpu_ewc.checkpoint import Checkpointed, Section, require_shapes
 from gpu_ewc.drift import DriftSignal
+from gpu_ewc.report import LayerReport, report_on
 
 
 class StreamingEWC(Checkpointed):
@@ -72,19 +74,26 @@ class StreamingEWC(Checkpointed):
         self._n_updates, self._anchored = 0, False
         self._bind()
 
-    def _bind(self) -> None:
-        """Choose the passes. This follows every change to which arrays they use."""
+    def _step_pass(self, keys: Sequence[Any] | None = None, proximal: bool = False) -> ops.Pass:
+        """The pass of a step, over everything or over `keys`."""
         state = [self._fisher, self._anchor]
         if not self._anchored:
             step = formulas.fisher_step
         elif self._held:
-            step, state = formulas.held_step, [*state, self._held]
+            step = formulas.held_proximal if proximal else formulas.held_step
+            state.append(self._held)
         else:
-            step = formulas.streaming_step
-        names, backend = ("params", "gradients"), self._requested
-        self._step = ops.Pass(step, names, state, backend, same_precision=True)
+            step = formulas.streaming_proximal if proximal else formulas.streaming_step
+        state = state if keys is None else [buffers.subset(keys) for buffers in state]
+        return ops.Pass(step, ("params", "gradients"), state, self._requested, same_precision=True)
+
+    def _bind(self) -> None:
+        """Choose the passes. This follows every change to which arrays they use."""
+        self._step = self._step_pass()
         state = [self._held or self._fisher, self._anchor]
-        self._penalty = ops.Pass(formulas.penalty, names[:1], state, backend, same_precision=True)
+        self._penalty = ops.Pass(
+            formulas.penalty, ["params"], state, self._requested, same_precision=True
+        )
 
     def pre_update(self, params: Arrays, gradients: Arrays) -> Arrays:
         """F ← αF + (1 − α)g² and then, once anchored, g ← g + λF(θ − θ*), in one pass.
@@ -115,7 +124,7 @@ class StreamingEWC(Checkpointed):
 
     def _consolidate(self, params: Buffers, fisher: Buffers) -> None:
         """Anchor at `params`. With `hold_fisher`, hold `fisher` and restart the running one."""
-        self._anchor = self._anchor_for([layout.dtype for layout in params.layouts])
+        self._anchor = self._anchor_for(params.dtypes)
         if self._held:
             ops.Pass(formulas.merge_online, (), [self._held, fisher], self._requested)((), (1.0,))
             self._fisher.fill(0.0)
@@ -131,6 +140,15 @@ class StreamingEWC(Checkpointed):
             arrays.append(array if dtype == layout.dtype else library.empty(array, dtype))
         return Buffers(self._structure, library, arrays)
 
+    def _follow(self, params: Buffers) -> None:
+        """Move the state to parameters that have changed their device or their precision."""
+        require_shapes(self._fisher.shapes, params.shapes)
+        dtypes = list(map(wide, params.dtypes, self._fisher.dtypes))
+        self._fisher = self._fisher.moved_beside(params, dtypes)
+        self._held = self._held and self._held.moved_beside(params, dtypes)
+        self._anchor = self._anchor.moved_beside(params)
+        self._bind()
+
     def on_drift(self, params: Arrays, signal: DriftSignal) -> None:
         """Set the anchor if `signal` is `DriftSignal.DRIFT`."""
         if not isinstance(signal, DriftSignal):
@@ -145,6 +163,13 @@ class StreamingEWC(Checkpointed):
             self._penalty.check(flat)
             return 0.0
         return self._lambda / 2 * self._penalty.total(flat)
+
+    def report(self, params: Arrays) -> LayerReport:
+        """Each layer's importance, distance from the anchor and share of the penalty."""
+        if not self._anchored:
+            raise RuntimeError("There is nothing to report before an anchor is set.")
+        penalty = Penalty(self._held or self._fisher, self._anchor, 0.0, False, self._requested)
+        return report_on(penalty, self._structure.flatten(params, "params"), self._lambda)
 
     def reset(self) -> None:
         """Zero F, θ* and the counter, and unset the anchor."""

@@ -21,6 +21,20 @@ EWC_FORMULA W share(W estimate, W fisher) {
   return total == 0 ? total : estimate / total;
 }
 
+EWC_FORMULA W proximal(W params, W gradients, W fisher, W anchor, W scale, W strength, W rate,
+                       W decay) {
+  const W stiffness = rate * strength * fisher;
+  const W extra = pull(params, fisher, anchor, strength) - stiffness * decay * params;
+  return (gradients + scale * extra) / (1 + stiffness);
+}
+
+EWC_FORMULA void adam(W& params, W gradients, W& mean, W& square, W shrink, W w1, W b2, W w2,
+                      W rate, W eps) {
+  mean += w1 * (gradients - mean);
+  square = b2 * square + w2 * (gradients * gradients);
+  params = params * shrink - rate * mean / (sqrt(square) + eps);
+}
+
 EWC_FORMULA void fisher_step(W, W gradients, W& fisher, W, W, W alpha, W beta) {
   fisher = moving_average(fisher, gradients, alpha, beta);
 }
@@ -41,6 +55,38 @@ EWC_FORMULA void add_gradient(W params, W& gradients, W fisher, W anchor, W stre
   gradients += pull(params, fisher, anchor, strength);
 }
 
+EWC_FORMULA void add_proximal(W params, W& gradients, W fisher, W anchor, W scale, W strength,
+                              W rate, W decay) {
+  gradients = proximal(params, gradients, fisher, anchor, scale, strength, rate, decay);
+}
+
+EWC_FORMULA void streaming_proximal(W params, W& gradients, W& fisher, W anchor, W scale,
+                                    W strength, W rate, W decay, W alpha, W beta) {
+  fisher = moving_average(fisher, gradients, alpha, beta);
+  gradients = proximal(params, gradients, fisher, anchor, scale, strength, rate, decay);
+}
+
+EWC_FORMULA void held_proximal(W params, W& gradients, W& fisher, W anchor, W held, W scale,
+                               W strength, W rate, W decay, W alpha, W beta) {
+  fisher = moving_average(fisher, gradients, alpha, beta);
+  gradients = proximal(params, gradients, held, anchor, scale, strength, rate, decay);
+}
+
+EWC_FORMULA void adamw(W& params, W gradients, W& mean, W& square, W sign, W shrink, W w1, W b2,
+                       W w2, W rate, W eps) {
+  adam(params, sign * gradients, mean, square, shrink, w1, b2, w2, rate, eps);
+}
+
+EWC_FORMULA void protected_adamw(W& params, W gradients, W& mean, W& square, W fisher, W anchor,
+                                 W sign, W shrink, W w1, W b2, W w2, W rate, W eps, W strength) {
+  gradients = sign * gradients + pull(params, fisher, anchor, strength);
+  adam(params, gradients, mean, square, shrink, w1, b2, w2, rate, eps);
+}
+
+EWC_FORMULA void gradient_in_place(W& params, W fisher, W anchor, W strength) {
+  params = pull(params, fisher, anchor, strength);
+}
+
 EWC_FORMULA void gradient(W params, W& result, W fisher, W anchor, W strength) {
   result = pull(params, fisher, anchor, strength);
 }
@@ -49,6 +95,12 @@ EWC_FORMULA W penalty(W params, W fisher, W anchor) {
   const W distance = params - anchor;
   return fisher * distance * distance;
 }
+
+EWC_FORMULA W squared_distance(W params, W, W anchor) {
+  return (params - anchor) * (params - anchor);
+}
+
+EWC_FORMULA W importance(W, W fisher, W) { return fisher; }
 
 EWC_FORMULA void add_square(W sample, W& total, W& carry) {
   const W term = sample * sample - carry;

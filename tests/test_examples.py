@@ -1,6 +1,13 @@
+import json
+
 import pytest
+import tokenizers
+import torch
+import transformers
 
 from .processes import ROOT, python
+from .torch.models import hugging_face
+from .torch.training import step
 
 
 @pytest.mark.parametrize("seed", range(5))
@@ -11,3 +18,35 @@ def test_batch_ewc_clearly_wins(tmp_path, seed):
     assert batch > max(none + 15, streaming + 1, 85)
     assert streaming > none + 5
     assert (tmp_path / "forgetting.png").stat().st_size > 10_000
+
+
+def test_online_ewc_finds_the_changes_and_remembers(tmp_path):
+    lines = python(ROOT / "examples" / "drifting_stream.py", cwd=tmp_path).stdout.splitlines()
+    changes, detections = (json.loads(x.partition(":")[2]) for x in lines if x.endswith("]"))
+    assert all(0 <= b - a < 100 for a, b in zip(changes, detections, strict=True))
+    none, online = (float(x.split()[-1]) for x in lines if x.startswith(("no EWC", "OnlineEWC")))
+    assert online > none + 8
+    assert (tmp_path / "drifting_stream.png").exists()
+
+
+def test_fine_tuning_forgets_less_with_ewc(tmp_path):
+    texts = {"old": "the cat sat on a mat and ", "new": "a dog and the mat sat "}
+    words = {word: i for i, word in enumerate(sorted(set("".join(texts.values()).split())))}
+    tokenizer = tokenizers.Tokenizer(tokenizers.models.WordLevel(words, "a"))
+    tokenizer.pre_tokenizer = tokenizers.pre_tokenizers.Whitespace()
+    transformers.PreTrainedTokenizerFast(tokenizer_object=tokenizer).save_pretrained(tmp_path)
+    torch.manual_seed(0)
+    model, ids = hugging_face("llama"), torch.tensor([tokenizer.encode(texts["old"] * 9).ids])
+    optimizer = torch.optim.Adam(model.parameters(), 1e-2)
+    for _ in range(15):
+        step(optimizer, model(ids, labels=ids).loss)
+    model.save_pretrained(tmp_path)
+    for name, text in texts.items():
+        (tmp_path / name).write_text(text * 150)
+    options = "--model", tmp_path, "--steps", 30, "--learning-rate", 1e-2, "--ewc-lambda", 100
+    output = python(
+        ROOT / "examples" / "finetune_lm.py", "old", "new", *options, cwd=tmp_path
+    ).stdout
+    start, plain, ewc = ([*map(float, x.split()[-2:])] for x in output.splitlines()[-5:-2])
+    assert ewc[0] - start[0] < (plain[0] - start[0]) / 2 and ewc[1] < start[1]
+    assert (tmp_path / "finetune_lm.png").exists()

@@ -14,9 +14,11 @@ from .processes import ROOT, python, script
 
 
 def test_the_public_names():
-    assert set(gpu_ewc.__all__) >= {
+    assert set(gpu_ewc.__all__) == {
         "ContinualStrategy",
+        "DriftMonitor",
         "DriftSignal",
+        "LayerReport",
         "ElasticWeightConsolidation",
         "StreamingEWC",
     }

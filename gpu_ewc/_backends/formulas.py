@@ -62,7 +62,28 @@ def share(estimate: X, fisher: X) -> X:
     return select(total == 0, total, estimate / total)
 
 
-HELPERS = (pull, moving_average, compensated, share)
+def proximal(
+    params: X, gradients: X, fisher: X, anchor: X, scale: X, strength: X, rate: X, decay: X
+) -> X:
+    """(g + wd·θ + λF(θ − θ*)) / (1 + lr·λF) − wd·θ, arranged to leave g alone where F is 0.
+
+    `scale` is what the gradients are multiplied by: a loss scale, and −1 when maximising.
+    """
+    stiffness = rate * strength * fisher
+    extra = pull(params, fisher, anchor, strength) - stiffness * decay * params
+    return (gradients + scale * extra) / (one(stiffness) + stiffness)
+
+
+def adam(
+    params: X, gradients: X, mean: X, square: X, shrink: X, w1: X, b2: X, w2: X, rate: X, eps: X
+) -> X:
+    """AdamW, with the bias corrections already in `rate` and `eps`."""
+    mean = mean + w1 * (gradients - mean)
+    square = b2 * square + w2 * (gradients * gradients)
+    return params * shrink - rate * mean / (sqrt(square) + eps), mean, square
+
+
+HELPERS = (pull, moving_average, compensated, share, proximal, adam)
 
 
 class Formula(NamedTuple):
@@ -125,6 +146,47 @@ def add_gradient(params: X, gradients: X, fisher: X, anchor: X, strength: X) -> 
     return (gradients + pull(params, fisher, anchor, strength),)
 
 
+@_formula(4, "gradients")
+def add_proximal(
+    params: X, gradients: X, fisher: X, anchor: X, scale: X, strength: X, rate: X, decay: X
+) -> X:
+    return (proximal(params, gradients, fisher, anchor, scale, strength, rate, decay),)
+
+
+# fmt: off
+@_formula(4, "gradients", "fisher")
+def streaming_proximal(params: X, gradients: X, fisher: X, anchor: X,
+                       scale: X, strength: X, rate: X, decay: X, alpha: X, beta: X) -> X:
+    fisher = moving_average(fisher, gradients, alpha, beta)
+    return proximal(params, gradients, fisher, anchor, scale, strength, rate, decay), fisher
+
+
+@_formula(5, "gradients", "fisher")
+def held_proximal(params: X, gradients: X, fisher: X, anchor: X, held: X,
+                  scale: X, strength: X, rate: X, decay: X, alpha: X, beta: X) -> X:
+    fisher = moving_average(fisher, gradients, alpha, beta)
+    return proximal(params, gradients, held, anchor, scale, strength, rate, decay), fisher
+
+
+@_formula(4, "params", "mean", "square")
+def adamw(params: X, gradients: X, mean: X, square: X,
+          sign: X, shrink: X, w1: X, b2: X, w2: X, rate: X, eps: X) -> X:
+    return adam(params, sign * gradients, mean, square, shrink, w1, b2, w2, rate, eps)
+
+
+@_formula(6, "params", "mean", "square")
+def protected_adamw(params: X, gradients: X, mean: X, square: X, fisher: X, anchor: X,
+                    sign: X, shrink: X, w1: X, b2: X, w2: X, rate: X, eps: X, strength: X) -> X:
+    gradients = sign * gradients + pull(params, fisher, anchor, strength)
+    return adam(params, gradients, mean, square, shrink, w1, b2, w2, rate, eps)
+# fmt: on
+
+
+@_formula(3, "params")
+def gradient_in_place(params: X, fisher: X, anchor: X, strength: X) -> X:
+    return (pull(params, fisher, anchor, strength),)
+
+
 @_formula(4, "result")
 def gradient(params: X, result: X, fisher: X, anchor: X, strength: X) -> X:
     return (pull(params, fisher, anchor, strength),)
@@ -134,6 +196,16 @@ def gradient(params: X, result: X, fisher: X, anchor: X, strength: X) -> X:
 def penalty(params: X, fisher: X, anchor: X) -> X:
     distance = params - anchor
     return fisher * distance * distance
+
+
+@_formula(3)
+def squared_distance(params: X, fisher: X, anchor: X) -> X:
+    return (params - anchor) * (params - anchor)
+
+
+@_formula(3)
+def importance(params: X, fisher: X, anchor: X) -> X:
+    return fisher
 
 
 @_formula(3, "total", "carry")

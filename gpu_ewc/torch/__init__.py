@@ -1,5 +1,17 @@
 """Elastic Weight Consolidation for PyTorch models."""
 
+from gpu_ewc.torch.attach import Attachment
+from gpu_ewc.torch.ewc import EWC
 from gpu_ewc.torch.fisher import Fisher, diagonal_fisher, fisher_from_optimizer
+from gpu_ewc.torch.online import OnlineEWC
+from gpu_ewc.torch.optim import AdamW
 
-__all__ = ["Fisher", "diagonal_fisher", "fisher_from_optimizer"]
+__all__ = [
+    "EWC",
+    "AdamW",
+    "Attachment",
+    "Fisher",
+    "OnlineEWC",
+    "diagonal_fisher",
+    "fisher_from_optimizer",
+]

@@ -1,5 +1,7 @@
 """The plain model inside its wrappers, and its parameters under their plain names."""
 
+import contextlib
+from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -51,3 +53,12 @@ def wide_zeros(like: Tensor) -> Tensor:
 
 def wide(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+@contextlib.contextmanager
+def no_autocast() -> Iterator[None]:
+    """Keep our own matrix products in the precision that they are given."""
+    with contextlib.ExitStack() as stack:
+        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
+            stack.enter_context(torch.autocast(device, enabled=False))
+        yield

@@ -11,7 +11,6 @@ from gpu_ewc._backends import threads
 
 from ..processes import ROOT, script
 
-
 each_library = pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
 
 

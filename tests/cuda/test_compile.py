@@ -31,7 +31,7 @@ def variants():
                 "gradients": gradients,
                 "anchor": anchor,
             }
-            if formula not in STREAMING:
+            if "alpha" not in formula.scalars:
                 dtypes["fisher"] = fisher
             yield Variant(formula, tuple(dtypes.get(column, params) for column in formula.columns))
 
@@ -55,7 +55,8 @@ def wide_accesses(compiled, instruction):
 
 def assert_wide(compiled, variant):
     words = [cuda_source.width(*variant.dtypes) * ITEMSIZE[d] // 16 for d in variant.dtypes]
-    unread = {"fisher_step": ("params", "anchor"), "gradient": ("result",)}
+    unread = {"fisher_step": ("params", "anchor"), "importance": ("params", "anchor")}
+    unread |= {"gradient": ("result",), "squared_distance": ("fisher",)}
     skipped = unread.get(variant.formula.name, ())
     loads = sum(n for n, column in zip(words, variant.formula.columns) if column not in skipped)
     stores = sum(words[k] for k in variant.formula.writes)

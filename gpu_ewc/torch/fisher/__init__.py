@@ -10,11 +10,14 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from gpu_ewc import _settings
-from gpu_ewc.torch import _model
+from gpu_ewc.torch import _model, distributed
+from gpu_ewc.torch.distributed import Sharding
 from gpu_ewc.torch.fisher.batches import limited
-from gpu_ewc.torch.fisher.estimator import PER_SAMPLE, Estimator, Objective
+from gpu_ewc.torch.fisher.estimator import Estimator
 from gpu_ewc.torch.fisher.evaluation import evaluating
 from gpu_ewc.torch.fisher.likelihood import KINDS
+from gpu_ewc.torch.fisher.objective import PER_SAMPLE, Objective
+from gpu_ewc.torch.fisher.sharded import ShardedEstimator
 
 
 class Fisher(dict[str, Tensor]):
@@ -50,6 +53,7 @@ def diagonal_fisher(
     max_samples: int | None = None,
     generator: torch.Generator | None = None,
     parameters: Mapping[str, nn.Parameter] | None = None,
+    process_group: Any = None,
     progress: bool = True,
 ) -> Fisher:
     """The mean over samples of the squared per-sample gradient of the log-likelihood.
@@ -67,11 +71,14 @@ def diagonal_fisher(
         `log_likelihood(model, batch)` gives one value for each sample. It is needed wherever the
         output is not softmax logits with the classes last.
     max_samples : int, optional
-        Stop after this many samples.
+        Stop after this many samples, on each rank.
     generator : torch.Generator, optional
         The source of sampled labels.
     parameters : dict, optional
         The model's parameters to estimate for, by name, frozen or not. By default the trainable ones.
+    process_group : optional
+        The ranks whose samples are averaged together, each from its own batches. By default those
+        of the model's DDP wrapper or FSDP2 mesh, if it has one.
     progress : bool
         Whether a run of more than a few seconds shows a progress bar.
 
@@ -101,45 +108,59 @@ def diagonal_fisher(
             f"batches must be an iterable of batches, not a {type(batches).__name__}. "
             "Put a single batch in a list."
         )
+    distributed.refuse_unsupported(model)
+    process_group = process_group or distributed.replica_group(model)
     model = _model.unwrap(model)
+    distributed.reshard(model)
     targets = _model.trainable(model) if parameters is None else dict(parameters)
     objective = Objective(model, kind, log_likelihood, generator)
     bar = tqdm(batches, "Fisher", leave=False, unit="batch", delay=3, disable=not progress)
     with bar, evaluating(model, targets.values()):
-        estimator = Estimator(objective, targets)
-        for batch in limited(bar, next(model.parameters()).device, max_samples):
-            estimator.add(batch)
-        values = _mean(estimator.totals.result(), estimator.samples)
-    routes = {name: estimator.routes.get(name, {"unused"}) for name in targets}
+        data = limited(bar, next(model.parameters()).device, max_samples)
+        estimator: Estimator | ShardedEstimator
+        if distributed.sharded_modules(model):
+            estimator = ShardedEstimator(objective, targets)
+            estimator.run(data)
+            groups, sums = estimator.groups, estimator.totals.result()
+        else:
+            groups = [process_group] if process_group else []
+            with distributed.together(groups):
+                estimator = Estimator(objective, targets)
+                estimator.run(data)
+            sums = estimator.totals.result()
+            for total in sums.values() if process_group else ():
+                torch.distributed.all_reduce(total, group=process_group)
+        peaks = {name: float(total.max()) for name, total in sums.items() if total.numel()}
+        own = estimator.samples, estimator.kinds, dict(estimator.routes), peaks
+        counts, kinds, routes, all_peaks = zip(*distributed.gathered(own, groups))
+        _check(sum(counts), [item for each in all_peaks for item in each.items()])
+        torch._foreach_div_(list(sums.values()), sum(counts))
     return _fisher(
-        values,
-        {
-            name: PER_SAMPLE if PER_SAMPLE in r else " + ".join(sorted(r))
-            for name, r in routes.items()
-        },
+        {n: s.join(t) if (s := Sharding.of(targets[n])) else t for n, t in sums.items()},
+        {name: _route({rule for each in routes for rule in each.get(name, ())}) for name in sums},
         method="diagonal_fisher",
-        kind="log_likelihood" if log_likelihood else " + ".join(sorted(estimator.kinds)),
-        samples=estimator.samples,
+        kind="log_likelihood" if log_likelihood else " + ".join(sorted(set().union(*kinds))),
+        samples=sum(counts),
     )
 
 
-def _mean(sums: dict[str, Tensor], samples: int) -> dict[str, Tensor]:
+def _route(rules: set[str]) -> str:
+    return PER_SAMPLE if PER_SAMPLE in rules else " + ".join(sorted(rules)) or "unused"
+
+
+def _check(samples: int, peaks: list[tuple[str, float]]) -> None:
     if not samples:
         raise ValueError("batches holds no samples, but a Fisher needs at least one.")
-    peaks = {
-        name: float(total.div_(samples).max()) for name, total in sums.items() if total.numel()
-    }
-    if name := next((name for name, peak in peaks.items() if not math.isfinite(peak)), None):
+    if name := next((name for name, peak in peaks if not math.isfinite(peak)), None):
         raise ValueError(
             f"The Fisher of {name} is not finite. Look for NaN or infinity in the batches and the "
             "weights, and for overflow in float16."
         )
-    if not any(peaks.values()):
+    if not any(peak for _, peak in peaks):
         raise ValueError(
             "The Fisher is zero everywhere, so it would protect nothing. Every label may be masked, "
             "the graph detached, or the model certain of every answer."
         )
-    return sums
 
 
 def fisher_from_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> Fisher:

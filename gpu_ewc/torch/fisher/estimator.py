@@ -1,79 +1,24 @@
 """One batch at a time: fast rules where they are shown to hold, and samples alone for the rest."""
 
 from collections import Counter, defaultdict
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from functools import partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
-from gpu_ewc.torch.fisher import batches, likelihood, ownership
-from gpu_ewc.torch.fisher.examples import Reader
+from gpu_ewc.torch.fisher import batches, ownership
 from gpu_ewc.torch.fisher.independence import Independence, precision_of
 from gpu_ewc.torch.fisher.likelihood import Directions
+from gpu_ewc.torch.fisher.objective import PER_SAMPLE, Objective
 from gpu_ewc.torch.fisher.ownership import Graph, Placement, Watermark
 from gpu_ewc.torch.fisher.taps import Tapped, Watcher
 from gpu_ewc.torch.fisher.terms import Outer, Term
 from gpu_ewc.torch.fisher.totals import Totals
 
-PER_SAMPLE = "per-sample"
-LogLikelihood = Callable[[Any, Any], Tensor]
 #: A tap is known by its first parameter, and by how often that one has come up in this pass.
 _Key = tuple[str, int]
-
-
-class Objective:
-    """A model and what is differentiated: its logits, or the user's log-likelihood."""
-
-    def __init__(
-        self,
-        model: nn.Module,
-        kind: str,
-        log_likelihood: LogLikelihood | None,
-        generator: torch.Generator | None,
-    ) -> None:
-        self.model, self.custom = model, log_likelihood
-        self._kind, self._generator = kind, generator
-        self._reader = None if log_likelihood else Reader(model)
-
-    def read(self, batch: Any) -> Any:
-        return self._reader.read(batch) if self._reader else batch
-
-    def forward(self, batch: Any) -> Tensor:
-        if self._reader:
-            return self._reader.forward(batch)
-        assert self.custom
-        values = self.custom(self.model, batch)
-        if not isinstance(values, Tensor):
-            raise TypeError(f"log_likelihood must return a tensor, not {type(values).__name__}.")
-        return values
-
-    def checked(self, batch: Any, output: Tensor) -> Tensor:
-        """The output with one row for each sample, and a graph."""
-        size = batches.size_of(batch)
-        size = (len(output) if output.ndim else 0) if size is None else size
-        if size == 1 and output.ndim == (0 if self.custom else 1) and output.shape != (1,):
-            output = output[None]  # The model squeezed the sample's axis away.
-        if output.shape[:1] != (size,) or (self.custom and output.numel() != size):
-            what = (
-                "log_likelihood must return one value" if self.custom else "The output needs a row"
-            )
-            raise ValueError(
-                f"{what} for each of the batch's {size} samples, but has shape {tuple(output.shape)}."
-                + ' Use reduction="none", and sum within each sample.' * bool(self.custom)
-            )
-        if not output.requires_grad:
-            raise ValueError(
-                "The output is detached from every trainable parameter, so the Fisher would be "
-                "zero. Look for .detach() or torch.no_grad() in the forward pass."
-            )
-        return output
-
-    def directions(self, batch: Any, output: Tensor) -> Directions:
-        if self.custom:
-            return likelihood.of_values(output)
-        return likelihood.of_logits(output, batch, self._kind, self._generator)
 
 
 def gradients_of(
@@ -191,7 +136,11 @@ class Estimator:
         self.kinds: set[str] = set()
         self.routes: dict[str, set[str]] = defaultdict(set)
 
-    def add(self, batch: Any) -> None:
+    def run(self, data: Iterable[Any]) -> None:
+        for batch in data:
+            self._add(batch)
+
+    def _add(self, batch: Any) -> None:
         objective = self._objective
         batch = objective.read(batch)
         with self._watcher.watching():

@@ -39,7 +39,9 @@ def _keep_checkpointing(stack: contextlib.ExitStack, layer: nn.Module) -> None:
 
 
 @contextlib.contextmanager
-def evaluating(model: nn.Module, targets: Iterable[nn.Parameter]) -> Iterator[None]:
+def evaluating(
+    model: nn.Module, targets: Iterable[nn.Parameter], checkpointing: bool = True
+) -> Iterator[None]:
     """Dropout off and gradients on. Modes, buffers and `.grad` come back whatever happens."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
@@ -63,6 +65,10 @@ def evaluating(model: nn.Module, targets: Iterable[nn.Parameter]) -> Iterator[No
             if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode.
                 set_for_now(stack, module, "dropout", 0.0)
                 module.training = True
-            if is_a(module, "GradientCheckpointingLayer") and module.gradient_checkpointing:
+            if (
+                checkpointing
+                and is_a(module, "GradientCheckpointingLayer")
+                and module.gradient_checkpointing
+            ):
                 _keep_checkpointing(stack, module)
         yield

@@ -16,10 +16,7 @@ from gpu_ewc.torch._model import wide
 
 # Operations that move rows according to the data, or that hide what they do. With any of them in
 # the graph, one batch proves nothing about the next.
-_DATA_DEPENDENT = (
-    "Index Gather Scatter Sort Topk Take Put MaskedSelect MaskedScatter Roll Split Kthvalue "
-    "PackPadded RepeatInterleave Embedding Unique"
-).split()  # noqa: SIM905
+_DATA_DEPENDENT = ["Index", "Gather", "Scatter", "Sort", "Topk", "Take", "Put", "MaskedSelect", "MaskedScatter", "Roll", "Split", "Kthvalue", "PackPadded", "RepeatInterleave", "Embedding", "Unique"]
 
 
 class Graph(NamedTuple):

@@ -1,0 +1,57 @@
+"""The docs' charts."""
+
+from collections import defaultdict
+
+import numpy as np
+from matplotlib.figure import Figure
+
+from .runner import OURS
+
+
+def _panels(count, **options):
+    figure = Figure(figsize=(max(7, 4.5 * count), 3.8), layout="constrained")
+    return figure, figure.subplots(1, count, **options)
+
+
+def speed(cases):
+    figure, (flat, model) = _panels(2)
+    sizes = sorted((w for o, w in cases if o == "pre_update" and w[-2] == "e"), key=float)
+    for name in cases["pre_update", sizes[0]]:
+        times = [cases["pre_update", size][name]["seconds"] / float(size) * 1e9 for size in sizes]
+        flat.loglog(list(map(float, sizes)), times, "o-", label=name, lw=3 if name == OURS else 1)
+    flat.set(title="Streaming step, one array", xlabel="parameters", ylabel="ns per parameter")
+    flat.legend(fontsize=8)
+    case = {k: r["seconds"] * 1e3 for k, r in cases["pre_update", "GPT-2"].items() if ":" not in k}
+    bars = model.barh(list(case), case.values(), color=["C0"] + ["0.7"] * len(case))
+    model.bar_label(bars, fmt=" %.0f")
+    model.set(title="Streaming step, GPT-2's tensors", xlabel="ms")
+    model.margins(x=0.15), model.invert_yaxis()
+    return figure
+
+
+def strengths(groups):
+    figure, panels = _panels(2, sharey=True)
+    curves = defaultdict(dict)
+    for (optimizer, method, strength), runs in groups.items():
+        curves[optimizer, method][strength] = np.mean([run["accuracy"] for run in runs])
+    for panel, name in zip(panels, ("SGD", "Adam")):
+        for (optimizer, method), curve in curves.items():
+            if optimizer == name and method == "none":
+                panel.axhline(curve[0], color="0.5", linestyle="dashed", label="no EWC")
+            elif optimizer == name:
+                panel.semilogx(list(curve), list(curve.values()), "o-", label=method)
+        panel.set(title=name, xlabel="λ")
+    panels[0].set_ylabel("mean test accuracy (%)")
+    panels[0].legend(fontsize=8)
+    return figure
+
+
+def frontier(start, groups):
+    figure, panel = _panels(1)
+    for (method,), runs in groups.items():
+        points = [(run["new"], run["old"] - start["old"]) for run in runs]
+        panel.plot(*zip(*points), "o--" if "LoRA" in method else "o-", label=method)
+    panel.axhline(0, color="0.8", zorder=0)
+    panel.set(xlabel="held-out loss on the new text", ylabel="rise in loss on the old text")
+    panel.legend(fontsize=8)
+    return figure

@@ -1,0 +1,213 @@
+"""Makes the tables and the charts in the README and the docs from `bench/results`.
+
+A table goes between `<!-- table: NAME -->` and `<!-- end -->`.
+"""
+
+import json
+import re
+from collections import defaultdict
+
+import numpy as np
+
+from . import charts, targets
+from .gpu import ROOT
+from .runner import OURS, RESULTS
+
+
+def load(name):
+    return json.loads((RESULTS / f"{name}.json").read_text())
+
+
+def timings(name):
+    """{(operation, workload): {contestant: record}}."""
+    cases = defaultdict(dict)
+    for record in load(name)["records"]:
+        cases[record["operation"], record["workload"]][record["contestant"]] = record
+    return dict(cases)
+
+
+def table(header, rows):
+    lines = [header, ["---"] * len(header), *rows]
+    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
+
+
+def duration(seconds):
+    scale, unit = (1, "s") if seconds >= 1 else (1e3, "ms") if seconds >= 1e-3 else (1e6, "µs")
+    return f"{float(f'{seconds * scale:.3g}'):g} {unit}"
+
+
+def mebibytes(record):
+    return "" if record["peak_extra_bytes"] is None else f"{record['peak_extra_bytes'] / 2**20:.0f}"
+
+
+def timing_table(name, *operations):
+    """Each peer's time as a multiple of ours, in bold where it is the faster one."""
+    cases = {k: v for k, v in timings(name).items() if not operations or k[0] in operations}
+    peers = [*dict.fromkeys(peer for case in cases.values() for peer in case if peer != OURS)]
+    rates, rows = any(case[OURS]["gb_per_s"] for case in cases.values()), []
+    for (operation, workload), case in cases.items():
+        ours = case[OURS]
+        spread = (ours["quartiles"][1] - ours["quartiles"][0]) / 2 / ours["seconds"]
+        ratios = {peer: record["seconds"] / ours["seconds"] for peer, record in case.items()}
+        cells = {p: f"**{r:.2f}**" if round(r, 2) < 1 else f"{r:.2f}" for p, r in ratios.items()}
+        row = [workload if len(operations) == 1 else f"`{operation}`, {workload}"]
+        row += [f"{duration(ours['seconds'])} ± {spread:.0%}", mebibytes(ours)]
+        row += [f"{ours['gb_per_s']:.0f}" if ours["gb_per_s"] else ""] * rates
+        if len(peers) > 9:  # Too many to have a column each.
+            row.append(", ".join(f"{peer} {cells[peer]}" for peer in case if peer != OURS))
+        else:
+            row += [cells.get(peer, "") for peer in peers]
+        rows.append(row)
+    columns = ["Beside"] if len(peers) > 9 else peers
+    return table(["", "gpu_ewc", "Extra MiB", *["GB/s"] * rates, *columns], rows)
+
+
+def machine(name):
+    facts = load(name)["machine"]
+    wanted = "python", "numpy", "numba", "torch", "transformers"
+    versions = ", ".join(f"{key} {facts['versions'][key]}" for key in wanted)
+    device = facts["gpu"] or f"{facts['cores']} cores of an {facts['cpu']}"
+    return f"Measured on {facts['date']}, on {device}, with {versions}.\n"
+
+
+def gpu():
+    if not (RESULTS / "gpu.json").exists():
+        return "There are no GPU results: `python -m bench gpu` has not run on a GPU.\n"
+    stages = table(["Stage", "Outcome"], [[s["stage"], s["status"]] for s in load("gpu")["stages"]])
+    return "\n".join([machine("gpu"), stages, timing_table("gpu")])
+
+
+def mean_and_error(runs, key):
+    values = [run[key] for run in runs]
+    return f"{np.mean(values):.2f} ± {np.std(values, ddof=1) / len(values) ** 0.5:.2f}"
+
+
+def grouped(runs, *keys):
+    groups = defaultdict(list)
+    for run in runs:
+        groups[tuple(run[key] for key in keys)].append(run)
+    return groups
+
+
+def split_mnist():
+    rows = [
+        [
+            f"exact Fisher, λ = {strength:g}" if strength else "no EWC",
+            mean_and_error(runs, "accuracy"),
+            "99.12 ± 0.16" if strength else "85.41 ± 0.88",
+            duration(np.mean([run["seconds"] for run in runs])),
+        ]
+        for (strength,), runs in grouped(load("split-mnist-cpu")["runs"], "strength").items()
+    ]
+    return table(["", "Accuracy (%)", "Published", "Time of a run"], rows)
+
+
+def permuted_mnist():
+    rows = defaultdict(list)
+    for (_, method), runs in grouped(
+        load("permuted-mnist-cpu")["runs"], "optimizer", "method"
+    ).items():
+        means = {
+            x: np.mean([r["accuracy"] for r in rs])
+            for (x,), rs in grouped(runs, "strength").items()
+        }
+        strength = max(means, key=means.get)
+        rows[method].append(f"{means[strength]:.1f}" + f" at λ = {strength:g}" * bool(strength))
+    return table(["Best accuracy (%)", "SGD", "Adam"], [[k, *cells] for k, cells in rows.items()])
+
+
+def drift():
+    rows = []
+    for (method, strength), runs in grouped(
+        load("drift-cpu")["runs"], "method", "strength"
+    ).items():
+        delays = [delay for run in runs for delay in run["delays"]]
+        found = f"{len(delays)}, {min(delays)} to {max(delays)} steps late" if delays else ""
+        scores = mean_and_error(runs, "old"), mean_and_error(runs, "accuracy")
+        rows.append([method, f"{strength:g}", *scores, found])
+    return table(["Anchor set by", "λ", "Old tasks (%)", "All tasks (%)", "Detections"], rows)
+
+
+def frontier():
+    results = load("frontier-cpu")
+    runs = [{"method": "start", "rate": 0, "strength": 0, **results["start"]}, *results["runs"]]
+    rows = [
+        [r["method"], *(f"{r[k]:g}" if r[k] else "" for k in ("rate", "strength"))]
+        + [f"{r[k]:.3f}" for k in ("old", "new")]
+        for r in runs
+    ]
+    return table(["", "Learning rate", "λ", "Old text", "New text"], rows)
+
+
+def headline():
+    core, rows = timings("core-cpu"), []
+    for job, case, peers in [
+        (
+            "Streaming step, 5e7 parameters",
+            core["pre_update", "5e7"],
+            ["torch.compile", "autograd"],
+        ),
+        (
+            "Streaming step, GPT-2's tensors",
+            core["pre_update", "GPT-2"],
+            ["torch.compile", "_foreach"],
+        ),
+        (
+            "Empirical Fisher, distilgpt2, 160 sequences",
+            timings("fisher-cpu")["empirical Fisher", "distilgpt2, 16 × 32 tokens"],
+            ["plain gradient", "Opacus", "vmap"],
+        ),
+    ]:
+        ours = case[OURS]["seconds"]
+        others = ", ".join(f"{peer} {duration(case[peer]['seconds'])}" for peer in peers)
+        rows.append([job, duration(ours), others])
+    return table(["On two CPU cores", "gpu_ewc", "In the same run"], rows)
+
+
+def target_table():
+    rows = targets.rows(timings, load)
+    return table(
+        ["", "Target", "Measured", ""], [[*row, "" if met else "**missed**"] for *row, met in rows]
+    )
+
+
+TABLES = {
+    "headline": headline,
+    "targets": target_table,
+    "machine": lambda: machine("core-cpu"),
+    **{
+        name: lambda name=name: timing_table("core-cpu", name)
+        for name in ("pre_update", "add_gradient", "penalty", "compute_fisher")
+    },
+    "other": lambda: timing_table(
+        "core-cpu", "gradient", "set_anchor", "consolidate", "import", "host time"
+    ),
+    **{
+        name: lambda name=name: timing_table(f"{name}-cpu")
+        for name in ("fisher", "optimizer", "sweep")
+    },
+    **{f.__name__: f for f in (gpu, split_mnist, permuted_mnist, drift, frontier)},
+}
+
+
+def filled(page):
+    pattern = r"(<!-- table: (\w+) -->\n).*?(<!-- end -->)"
+    return re.sub(
+        pattern, lambda m: m[1] + TABLES[m[2]]() + m[3], page.read_text("utf-8"), flags=re.S
+    )
+
+
+def pages():
+    return [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+
+
+def main():
+    for page in pages():
+        page.write_text(filled(page), "utf-8")
+    images = ROOT / "docs" / "images"
+    charts.speed(timings("core-cpu")).savefig(images / "speed.png", dpi=100)
+    runs = grouped(load("permuted-mnist-cpu")["runs"], "optimizer", "method", "strength")
+    charts.strengths(runs).savefig(images / "permuted_mnist.png", dpi=100)
+    results = load("frontier-cpu")
+    figure = charts.frontier(results["start"], grouped(results["runs"], "method"))
+    figure.savefig(images / "frontier.png", dpi=100)

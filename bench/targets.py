@@ -1,0 +1,140 @@
+"""The project's targets on a CPU, each worked out from the results."""
+
+import numpy as np
+
+from .runner import OURS
+
+GPT2 = "distilgpt2, 16 × 32 tokens"
+
+
+def _row(name, value, relation, bound, unit="×"):
+    met = round(value, 2) >= bound if relation == "≥" else round(value, 2) <= bound
+    return name, f"{relation} {bound:g}{unit}", f"{value:.{0 if value > 150 else 2}f}{unit}", met
+
+
+def _ratio(case, a, b=OURS):
+    return case[a]["seconds"] / case[b]["seconds"]
+
+
+def _faster(cases, key, **bounds):
+    """A row for each peer, whose keyword is its name in letters alone."""
+    for word, bound in bounds.items():
+        peer = next(name for name in cases[key] if word == "".join(filter(str.isalnum, name)))
+        yield _row(
+            f"`{key[0]}`, {key[1]}: speed against {peer}", _ratio(cases[key], peer), "≥", bound
+        )
+
+
+def _core(cases):
+    flat = cases["pre_update", "5e7"]
+    yield from _faster(cases, ("pre_update", "5e7"), NumPyinplace=5, torchcompile=1)
+    memory = min(_ratio(flat, name) for name in flat if name.startswith("memory"))
+    yield _row("`pre_update`, 5e7: share of the memory's speed", 100 * memory, "≥", 90, "%")
+    yield from _faster(cases, ("pre_update", "1e3"), NumPy=1)
+    yield from _faster(cases, ("penalty", "5e7"), NumPy=3)
+    batch = "compute_fisher", "32 × 4,000,000"
+    yield from _faster(cases, batch, NumPy=3, einsum=1, torchcompile=1)
+    start = cases["import", "a new process"]
+    extra = start[OURS]["seconds"] - start["NumPy alone"]["seconds"]
+    yield _row("`import gpu_ewc` on top of NumPy", 1e3 * extra, "≤", 100, " ms")
+    for name, bound in ("600 tensors", 1.15), ("5e7 bfloat16", 1):
+        # The cases are timed minutes apart, so each is taken relative to the memory at the time.
+        a, b = cases["pre_update", name], flat
+        speeds = [x[OURS]["seconds"] * x["memory: a += b"]["gb_per_s"] for x in (a, b)]
+        yield _row(
+            f"`pre_update`, {name}: time against flat float32", speeds[0] / speeds[1], "≤", bound
+        )
+    for model in "ResNet-50", "GPT-2", "Llama 135M bfloat16":
+        yield from _faster(cases, ("pre_update", model), foreach=1.8, autograd=5)
+    steps = [
+        c[OURS] for (o, _), c in cases.items() if o in ("pre_update", "add_gradient", "penalty")
+    ]
+    scratch = max(record["peak_extra_bytes"] for record in steps) / 2**20
+    yield _row("Scratch memory in a step, the largest", scratch, "≤", 8, " MiB")
+    host = cases["host time", "300 tiny tensors"][OURS]["seconds"]
+    yield _row("Host time of a 300-tensor step", 1e6 * host, "≤", 400, " µs")
+
+
+def _fisher(cases):
+    memory = 0
+    for (operation, name), case in cases.items():
+        if operation != "exact Fisher" and name not in ("CNN", "ViT-Tiny"):
+            time, bound = _ratio(case, OURS, "plain gradient"), 1.5 if "ResNet" in name else 1.2
+            yield _row(f"`{operation}`, {name}: time against a plain gradient", time, "≤", bound)
+            if (
+                allowed := case["plain gradient"]["peak_extra_bytes"] + case[OURS]["fisher_bytes"]
+            ) > 1e8:
+                memory = max(memory, case[OURS]["peak_extra_bytes"] / allowed)
+    yield _row("Peak memory against a plain gradient plus F, the largest", memory, "≤", 1.15)
+    yield from _faster(cases, ("empirical Fisher", GPT2), vmap=2, Opacus=2, persampleloop=2)
+    yield from _faster(cases, ("empirical Fisher", "MLP, batch 512"), persampleloop=10)
+    for kind, bound in ("empirical", 1), ("exact", 2):
+        for name in "MLP, batch 512", "CNN":
+            yield from _faster(cases, (f"{kind} Fisher", name), BackPACK=bound)
+
+
+def _optimizer(cases):
+    bare = "fused AdamW, no EWC"
+    for name in "5e7", "GPT-2":
+        case = cases["AdamW step", name]
+        for peer, bound in ("torch.compile pass", 0.5), ("autograd", 0.15):
+            added = (_ratio(case, OURS, bare) - 1) / (_ratio(case, peer, bare) - 1)
+            yield _row(f"`AdamW`, {name}: time added, against that of {peer}", added, "≤", bound)
+        idle = _ratio(case, "gpu_ewc, before any task", bare)
+        yield _row(f"`AdamW`, {name}: time before any task, against PyTorch's", idle, "≤", 1.05)
+    whole = _ratio(cases["training step", "distilgpt2, 4 × 128 tokens"], OURS, bare)
+    yield _row("A distilgpt2 training step, against one without EWC", whole, "≤", 1.02)
+
+
+def _mean(runs, key, **wanted):
+    return np.mean([run[key] for run in runs if wanted.items() <= run.items()])
+
+
+def _experiments(load):
+    runs = load("split-mnist-cpu")["runs"]
+    strength = max(run["strength"] for run in runs)
+    yield _row("Split MNIST, accuracy", _mean(runs, "accuracy", strength=strength), "≥", 99.1, "%")
+    time = _mean(runs, "seconds", strength=strength) / _mean(runs, "seconds", strength=0)
+    yield _row("Split MNIST, time against no EWC", time, "≤", 1.15)
+    runs = [run for run in load("permuted-mnist-cpu")["runs"] if run["optimizer"] == "SGD"]
+    broken = sum(not run["finite"] for run in runs)
+    yield (
+        "SGD runs, up to λ = 1e9, with non-finite weights",
+        "0",
+        f"{broken} of {len(runs)}",
+        not broken,
+    )
+    runs = load("drift-cpu")["runs"]
+    none, found, known = (
+        _mean(runs, "old", method=m) for m in ("none", "detector", "true boundaries")
+    )
+    share = 100 * (found - none) / (known - none)
+    yield _row("`OnlineEWC`: share of the gain from true boundaries", share, "≥", 80, "%")
+    results = load("frontier-cpu")
+    for ours, baselines in (
+        ("EWC", ("lower learning rate", "L2", "LoRA")),
+        ("LoRA with EWC", ("LoRA",)),
+    ):
+        for run in (run for run in results["runs"] if run["method"] == ours):
+            rises = [_rise_at(run["new"], method, results) for method in baselines]
+            if rises := [rise for rise in rises if rise is not None]:
+                ratio = (run["old"] - results["start"]["old"]) / min(rises)
+                name = f"{ours}, λ = {run['strength']:g}: forgetting against the best baseline"
+                yield _row(name, ratio, "≤", 0.5)
+
+
+def _rise_at(new_loss, method, results):
+    """A method's forgetting at this new-text loss, interpolated, or None if it does not get there."""
+    # Each method runs from no learning at all to, for L2, the unprotected run that it starts from.
+    runs = [run for run in results["runs"] if run["method"] == method]
+    runs += [results["start"], *results["runs"][: method == "L2"]]
+    points = sorted((run["new"], run["old"] - results["start"]["old"]) for run in runs)
+    return float(np.interp(new_loss, *zip(*points))) if new_loss >= points[0][0] else None
+
+
+def rows(timings, load):
+    """Name, target, measured figure, and whether it is met."""
+    yield from _core(timings("core-cpu"))
+    yield from _fisher(timings("fisher-cpu"))
+    yield from _optimizer(timings("optimizer-cpu"))
+    yield from _experiments(load)

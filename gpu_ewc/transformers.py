@@ -1,0 +1,183 @@
+"""EWC in the Hugging Face Trainer, and text for a Fisher when the old data is gone."""
+
+import os
+import shutil
+import sys
+import warnings
+from collections.abc import Iterator
+from pathlib import Path
+from typing import Any
+
+import torch
+from tqdm.auto import trange
+from transformers import Trainer, TrainerCallback
+
+from gpu_ewc import _settings
+from gpu_ewc.torch import EWC, Attachment, _model, distributed
+from gpu_ewc.torch.fisher.evaluation import evaluating
+
+__all__ = ["EWCCallback", "generated_batches"]
+
+_FILE, _FOLDER = "ewc.safetensors", "ewc"
+
+
+def _locals_above(name: str) -> Iterator[Any]:
+    """The Trainer tells a callback neither who it is nor where it resumes from. Its frames do."""
+    frame: Any = sys._getframe(1)
+    while frame := frame.f_back:
+        yield frame.f_locals.get(name)
+
+
+def _link(source: str | Path, target: str | Path) -> None:
+    try:
+        os.link(source, target)
+    except OSError:  # This file system has no hard links.
+        shutil.copy2(source, target)
+
+
+def _remove(path: Path) -> None:
+    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+
+
+class EWCCallback(TrainerCallback):
+    """Protects a Trainer's steps, logs `ewc_penalty` and keeps the EWC state in its checkpoints.
+
+    The penalty's gradient is added after clipping. While the state is unchanged, each checkpoint
+    gets a hard link to one copy of it.
+
+    Examples
+    --------
+    >>> callbacks = [EWCCallback(EWC(torch.nn.Linear(4, 3), ewc_lambda=100.0))]  # for a Trainer
+    """
+
+    def __init__(self, ewc: EWC) -> None:
+        if not isinstance(ewc, EWC):
+            raise TypeError(f"ewc must be a gpu_ewc.torch.EWC, not {type(ewc).__name__}.")
+        self.ewc = ewc
+        self._attachment: Attachment | None = None
+        self._saved: tuple[Path, Any] | None = None  # the copy to link to, and what it holds
+
+    def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = next(x for x in _locals_above("self") if isinstance(x, Trainer))
+        ewc, optimizer = self.ewc, kwargs["optimizer"]
+        if args.deepspeed:
+            raise TypeError("DeepSpeed ZeRO is not supported. Use DDP or FSDP2.")
+        distributed.refuse_unsupported(trainer.model_wrapped, optimizer)
+        self._detach()
+        resumed = (x for x in _locals_above("resume_from_checkpoint") if isinstance(x, str | Path))
+        if state.global_step and (checkpoint := next(resumed, None)):
+            self._resume(Path(checkpoint))
+        if not ewc.is_active:
+            warnings.warn("EWCCallback protects nothing yet: call ewc.consolidate.", stacklevel=1)
+        elif distributed.replica_group(trainer.model_wrapped):
+            self._require_equal_replicas(distributed.replica_group(trainer.model_wrapped))
+        if getattr(optimizer, "optimizer", optimizer) not in ewc._attachments:
+            self._attachment = ewc.attach(optimizer)
+        # Loggers come before users' callbacks, and would not see the penalty.
+        callbacks = trainer.callback_handler.callbacks
+        callbacks.insert(0, callbacks.pop(callbacks.index(self)))
+
+    def _resume(self, checkpoint: Path) -> None:
+        for path in filter(Path.exists, (checkpoint / _FILE, checkpoint / _FOLDER)):
+            return self.ewc.load(path)
+        if not self.ewc.is_active:
+            raise ValueError(f"{checkpoint} holds no EWC state. Consolidate or load one first.")
+        return warnings.warn(
+            f"{checkpoint} holds no EWC state, so the current one stays.", stacklevel=1
+        )
+
+    def _require_equal_replicas(self, group: Any) -> None:
+        own = [float(f.sum(dtype=_model.wide(f))) for f in (self.ewc.fisher or {}).values()]
+        first, *others = map(torch.tensor, distributed.gathered(own, [group]))
+        if any(x.shape != first.shape or not torch.allclose(x, first, 1e-3, 0) for x in others):
+            raise ValueError(
+                "The ranks hold different Fishers, so their weights would drift apart. Consolidate "
+                "with process_group=torch.distributed.group.WORLD, which averages over all ranks."
+            )
+
+    def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if "loss" in kwargs["logs"]:
+            penalty = float(self.ewc._value())
+            kwargs["logs"]["ewc_penalty"] = state.log_history[-1]["ewc_penalty"] = penalty
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        trainer = next(x for x in _locals_above("self") if isinstance(x, Trainer))
+        folder = Path(trainer._get_output_dir(getattr(trainer, "_trial", None)))
+        fingerprint = self.ewc._fingerprint()
+        sharded = bool(self.ewc._shardings)
+        if not (sharded or args.should_save):
+            return
+        # The copy lies outside the checkpoints, which the Trainer deletes as it rotates them.
+        copy = folder / f".{_FOLDER if sharded else _FILE}"
+        if self._saved != (copy, fingerprint):
+            self.ewc.save(copy)
+            self._saved = copy, fingerprint
+        with distributed.together(distributed.groups_of(self.ewc._shardings)):
+            if args.should_save:
+                target = folder / f"checkpoint-{state.global_step}" / copy.name[1:]
+                _remove(target)
+                shutil.copytree(copy, target, copy_function=_link) if sharded else _link(
+                    copy, target
+                )
+
+    def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if self._saved and args.should_save:
+            _remove(self._saved[0])
+        self._detach()
+
+    def _detach(self) -> None:
+        if self._attachment:
+            self._attachment.remove()
+        self._attachment = self._saved = None
+
+
+def generated_batches(
+    model: Any,
+    samples: int = 128,
+    length: int = 128,
+    *,
+    batch_size: int = 16,
+    start_token: int | None = None,
+    generator: torch.Generator | None = None,
+) -> list[dict[str, torch.Tensor]]:
+    """Batches of text that a causal language model writes itself, for `EWC.consolidate`.
+
+    Each of the `samples` sequences has `length` tokens, begins with `start_token` (by default the
+    model's BOS, or else its EOS) and is drawn from the model's plain distribution.
+
+    Examples
+    --------
+    >>> from transformers import GPT2Config, GPT2LMHeadModel
+    >>> model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=4, n_head=1))
+    >>> [batch["input_ids"].shape for batch in generated_batches(model, 3, 5, batch_size=2)]
+    [torch.Size([2, 5]), torch.Size([1, 5])]
+    """
+    samples, length = _settings.count("samples", samples, 1), _settings.count("length", length, 2)
+    batch_size, model = _settings.count("batch_size", batch_size, 1), _model.unwrap(model)
+    if not getattr(model, "can_generate", bool)() or model.config.is_encoder_decoder:
+        raise TypeError(f"{type(model).__name__} is not a causal language model.")
+    config = model.config.get_text_config()
+    starts = (
+        start_token,
+        getattr(config, "bos_token_id", None),
+        getattr(config, "eos_token_id", None),
+    )
+    start = next((token for token in starts if token is not None), None)
+    if start is None:
+        raise ValueError("The model names no BOS or EOS token. Pass start_token.")
+    start = start[0] if isinstance(start, list) else start
+    if length > (limit := getattr(config, "max_position_embeddings", length)):
+        raise ValueError(f"length is {length}, but the model has only {limit} positions.")
+    batches = []
+    with evaluating(model, (), checkpointing=False), torch.no_grad():
+        for done in trange(0, samples, batch_size, desc="Generating", leave=False, delay=3):
+            ids = torch.full((min(batch_size, samples - done), 1), start, device=model.device)
+            cache = None
+            while ids.shape[1] < length:
+                new = ids if cache is None else ids[:, -1:]
+                output = model(new, past_key_values=cache, use_cache=True)
+                cache, odds = getattr(output, "past_key_values", None), output.logits[:, -1].float()
+                odds = odds.softmax(1).to(generator.device if generator else odds.device)
+                ids = torch.cat([ids, odds.multinomial(1, generator=generator).to(ids.device)], 1)
+            batches.append({"input_ids": ids.cpu(), "labels": ids.cpu()})
+    return batches

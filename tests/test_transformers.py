@@ -1,0 +1,160 @@
+import copy
+import shutil
+
+import pytest
+import torch
+import transformers
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
+
+from gpu_ewc.torch import EWC, AdamW
+from gpu_ewc.transformers import EWCCallback, generated_batches
+
+from .torch.conftest import device, seeded  # noqa: F401
+from .torch.models import hugging_face
+from .torch.training import Twins, shift, step
+
+IDS = torch.randint(2, 11, (32, 6), generator=torch.Generator().manual_seed(0))
+
+
+@pytest.fixture(autouse=True)
+def fresh_accelerator():
+    AcceleratorState._reset_state(True)
+
+
+def protected(name="llama"):
+    model = hugging_face(name)
+    ewc = EWC(model, 0.5)
+    ewc.consolidate([IDS])
+    shift(model, 0.02)
+    return model, ewc
+
+
+def trainer(model, folder, kind=transformers.Trainer, options=None, **settings):
+    defaults = {"max_steps": 4, "max_grad_norm": 0, "learning_rate": 1e-2, "adam_epsilon": 1e-2}
+    defaults |= {"save_strategy": "no", "use_cpu": True, "logging_steps": 1, "disable_tqdm": True}
+    arguments = transformers.TrainingArguments(
+        folder, per_device_train_batch_size=2, report_to=[], **defaults | settings
+    )
+    data = [{"input_ids": ids, "labels": ids} for ids in IDS]
+    return kind(model, arguments, train_dataset=data, **options or {})
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {},
+        {"gradient_accumulation_steps": 3},
+        {"gradient_checkpointing": True},
+        {"bf16": True},
+        pytest.param({"fp16": True}, marks=pytest.mark.gpu),
+    ],
+    ids=str,
+)
+def test_the_update_equals_that_of_a_penalised_loss(tmp_path, device, settings):  # noqa: F811
+    if "fp16" in settings and device == "cpu":
+        pytest.skip("the Trainer scales losses only on a GPU")
+    model, ewc = protected()
+    twin, fisher, anchor = copy.deepcopy(model), ewc.fisher, ewc.anchor
+
+    class Penalised(transformers.Trainer):
+        def compute_loss(self, *args, **kwargs):
+            named = twin.named_parameters()
+            terms = ((fisher[n].to(p) * (p - anchor[n].to(p)) ** 2).sum() for n, p in named)
+            share = self.args.gradient_accumulation_steps
+            return super().compute_loss(*args, **kwargs) + 0.25 * sum(terms) / share
+
+    settings = {**settings, "use_cpu": device == "cpu"}
+    trainer(model, tmp_path, options={"callbacks": [EWCCallback(ewc)]}, **settings).train()
+    trainer(twin, tmp_path, Penalised, **settings).train()
+    tolerance = 1e-3 if {"bf16", "fp16"} & set(settings) else 1e-6
+    torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=tolerance, rtol=0)
+    assert not ewc._attachments
+
+
+def test_loggers_see_the_penalty(tmp_path):
+    seen = []
+
+    class Logger(transformers.TrainerCallback):
+        def on_log(self, args, state, control, logs, **kwargs):
+            seen.append(logs.get("ewc_penalty"))
+
+    model, ewc = protected()
+    run = trainer(model, tmp_path, options={"callbacks": [Logger(), EWCCallback(ewc)]})
+    run.train()
+    assert seen[3] == run.state.log_history[3]["ewc_penalty"] == ewc.penalty().item()
+
+
+def test_our_adamw_in_the_trainer(tmp_path):
+    model, ewc = protected()
+    twin_ewc = copy.deepcopy(ewc)
+    optimizers = AdamW(model.parameters(), ewc=ewc), torch.optim.AdamW(twin_ewc.model.parameters())
+    for each, optimizer in zip((ewc, twin_ewc), optimizers):
+        options = {"callbacks": [EWCCallback(each)], "optimizers": (optimizer, None)}
+        trainer(each.model, tmp_path, options=options).train()
+    torch.testing.assert_close(model.state_dict(), twin_ewc.model.state_dict())
+
+
+@pytest.mark.parametrize("lora", [False, True])
+def test_checkpoints_link_one_copy_and_resume_from_anywhere(tmp_path, lora):
+    def build():
+        torch.manual_seed(0)
+        if not lora:
+            return hugging_face("llama")
+        peft = pytest.importorskip("peft")
+        return peft.get_peft_model(hugging_face("llama"), peft.LoraConfig(task_type="CAUSAL_LM"))
+
+    model, fresh = build(), build()
+    ewc, empty = EWC(model, 50.0), EWC(fresh, 0.0)
+    ewc.consolidate([IDS])
+    settings = {"save_strategy": "steps", "save_steps": 1, "save_total_limit": 3}
+    trainer(model, tmp_path / "a", options={"callbacks": [EWCCallback(ewc)]}, **settings).train()
+    files = sorted((tmp_path / "a").rglob("*ewc*"))
+    assert (len(files), len({file.stat().st_ino for file in files})) == (3, 1)
+    moved = shutil.move(tmp_path / "a" / "checkpoint-2", tmp_path / "moved")
+    options = {"callbacks": [EWCCallback(empty)]}
+    trainer(fresh, tmp_path / "b", options=options, **settings).train(str(moved))
+    torch.testing.assert_close(fresh.state_dict(), model.state_dict(), atol=0, rtol=0)
+    (moved / "ewc.safetensors").unlink()
+    empty.reset()
+    with pytest.raises(ValueError, match="holds no EWC state"):
+        trainer(fresh, tmp_path / "c", options=options).train(str(moved))
+
+
+def test_a_changed_state_is_saved_again(tmp_path):
+    model, ewc = protected()
+
+    class Stronger(transformers.TrainerCallback):
+        def on_step_begin(self, args, state, control, **kwargs):
+            ewc.ewc_lambda = 1 + state.global_step // 2
+
+    options = {"callbacks": [EWCCallback(ewc), Stronger()]}
+    trainer(model, tmp_path, options=options, save_strategy="steps", save_steps=1).train()
+    for number, strength in enumerate([1, 1, 2, 2], 1):
+        ewc.load(tmp_path / f"checkpoint-{number}" / "ewc.safetensors")
+        assert ewc.ewc_lambda == strength
+
+
+def test_an_accelerate_prepared_optimizer():
+    t, accelerator = Twins(), Accelerator(cpu=True, gradient_accumulation_steps=2)
+    model, ours = accelerator.prepare(t.model, torch.optim.Adam(t.model.parameters()))
+    t.ewc.attach(ours)
+    for i in range(2):
+        with accelerator.accumulate(model):
+            accelerator.backward(t.loss(model, i))
+            ours.step()
+    loss = (t.loss(t.twin, 0) + t.loss(t.twin, 1)) / 2 + t.penalty(t.twin)
+    step(torch.optim.Adam(t.twin.parameters()), loss)
+    t.assert_equal()
+
+
+def test_generated_text_follows_the_models_distribution(device):  # noqa: F811
+    model, generator = hugging_face("gpt2").to(device), torch.Generator().manual_seed(0)
+    (batch,) = generated_batches(model, 20_000, 3, batch_size=20_000, generator=generator)
+    assert model.training and batch["input_ids"][:, 0].unique().tolist() == [1]
+    p = model.eval()(torch.tensor([[1, i] for i in range(11)], device=device)).logits.softmax(2)
+    counts = (11 * batch["input_ids"][:, 1] + batch["input_ids"][:, 2]).bincount(minlength=121)
+    expected = (p[0, 0, :, None] * p[:, 1]).flatten().cpu()
+    torch.testing.assert_close(counts / 20_000, expected, atol=0.006, rtol=0)
+    with pytest.raises(TypeError, match="not a causal language model"):
+        generated_batches(hugging_face("bert"))

@@ -1,0 +1,189 @@
+"""What each rank checks. Every one also works out the answer of a single process."""
+
+import copy
+import sys
+from datetime import timedelta
+from pathlib import Path
+
+import pytest
+import torch
+import torch.distributed as dist
+from torch import nn, optim
+from torch.distributed.device_mesh import init_device_mesh
+from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.tensor import DTensor
+from torch.nn.parallel import DistributedDataParallel
+
+from gpu_ewc.torch import EWC, AdamW, OnlineEWC
+
+from ..test_monitor import Alarms
+from .training import step
+
+RANK, WORLD, FOLDER, DEVICE = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4]
+
+
+def network():
+    """With tied weights, 7 rows (uneven shards) and 1 row (empty shards)."""
+    torch.manual_seed(0)
+    narrow = nn.Sequential(nn.Linear(5, 1), nn.Tanh(), nn.Linear(1, 5))
+    model = nn.Sequential(nn.Embedding(7, 5), nn.LayerNorm(5), narrow, nn.Linear(5, 7))
+    model[3].weight = model[0].weight
+    return model.to(DEVICE)
+
+
+def shard(model):
+    mesh = init_device_mesh(DEVICE, (WORLD,))
+    fully_shard(model[2], mesh=mesh)
+    return fully_shard(model, mesh=mesh)
+
+
+TOKENS = torch.randint(7, (2, 9, 2), generator=torch.Generator().manual_seed(1)).to(DEVICE)
+# Of three ranks, the last has no batch at all.
+PARTS = [[slice(0, 9)]] if WORLD == 1 else [[slice(0, 4), slice(4, 7)], [slice(7, 9)], []]
+OWN, ALL = [tuple(TOKENS[:, part]) for part in PARTS[RANK]], [tuple(TOKENS)]
+
+
+def whole(tensors):
+    return {n: t.full_tensor() if isinstance(t, DTensor) else t for n, t in tensors.items()}
+
+
+def same(ours, theirs):
+    ours = whole(ours) if isinstance(ours, dict) else ours
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
+
+
+def loss(model, i=0):
+    return model(TOKENS[0].roll(i, 1)).square().mean()
+
+
+def train(pairs, make, steps=2):
+    for model, ewc in pairs:
+        optimizer = make(model, ewc)
+        with ewc.attach(optimizer):
+            for i in range(steps):
+                step(optimizer, loss(model, i))
+
+
+def sgd(model, _):
+    return optim.SGD(model.parameters(), 0.1, momentum=0.9, weight_decay=0.1)
+
+
+def fused(model, ewc):
+    return AdamW(model.parameters(), 0.01, eps=1e-3, ewc=ewc)
+
+
+def against_one_process(wrap, mode):
+    single, model = network(), wrap(network())
+    pairs = (single, EWC(single, 5.0, mode=mode)), (model, EWC(model, 5.0, mode=mode))
+    (_, theirs), (_, ours) = pairs
+    for kind, make in ("exact", sgd), ("empirical", fused):
+        theirs.consolidate(ALL, kind=kind), ours.consolidate(OWN, kind=kind)
+        same(ours.fisher, theirs.fisher), same(ours.anchor, theirs.anchor)
+        assert ours.fisher_info == theirs.fisher_info
+        train(pairs, make)
+        same(ours.model.state_dict(), single.state_dict())
+    for each, ewc in pairs:
+        each.zero_grad()
+        (loss(each) + ewc.penalty()).backward()
+    gradients = [{n: p.grad for n, p in m.named_parameters()} for m in (ours.model, single)]
+    same(*gradients), same(ours.penalty(), theirs.penalty())
+    same(*(torch.tensor([row[1:] for row in ewc.report()]) for ewc in (ours, theirs)))
+    return ours, theirs
+
+
+def replicas():
+    ours, theirs = against_one_process(DistributedDataParallel, "online")
+    ours.save(FOLDER / f"replicas-{WORLD}")
+    inner = EWC(ours.model, 1.0)  # as under a Trainer, which keeps the wrapper to itself
+    inner.consolidate(OWN)
+    assert inner.fisher_info["samples"] == 9
+    with pytest.raises(ValueError, match="label is 9"):
+        ours.consolidate([(TOKENS[0], TOKENS[1] * 0 + 9 * (RANK == 0))], kind="empirical")
+    online = OnlineEWC(ours._wrapper, 1.0, detector=Alarms())
+    online.update(float(RANK))
+    assert online.state_dict()["values"].item() == pytest.approx((WORLD - 1) / 2)
+
+
+def shards():
+    ours, theirs = against_one_process(shard, "separate")
+    for name, parameter in ours.model.named_parameters():
+        assert ours.fisher[name].placements == ours.anchor[name].placements == parameter.placements
+        assert ours.fisher[name].to_local().shape == parameter.to_local().shape
+
+    for make in sgd, fused:
+        optimizer = make(ours.model, ours)
+        weights = copy.deepcopy(ours.model.state_dict())
+        with ours.attach(optimizer), torch.profiler.profile() as profile:
+            optimizer.step()
+        assert not [e.name for e in profile.events() if "c10d" in e.name]
+        ours.model.load_state_dict(weights)
+
+    for _ in range(2):
+        ours.save(FOLDER / f"shards-{WORLD}")
+    assert len(list((FOLDER / f"shards-{WORLD}").iterdir())) == 2
+    theirs.save(FOLDER / f"whole-{WORLD}")
+    dist.barrier()
+    # Among these are the checkpoints of earlier runs, with other numbers of ranks.
+    for path in [*sorted(FOLDER.glob("shards-*")), FOLDER / f"whole-{WORLD}"]:
+        for model in ours.model, theirs.model:
+            loaded = EWC(model, 0.0)
+            loaded.load(path)
+            same(loaded.fisher, theirs.fisher), same(loaded.penalty(), theirs.penalty())
+    loaded = EWC(ours.model, 0.0)
+    loaded.load_state_dict(ours.state_dict())
+    assert loaded.penalty() == ours.penalty()
+    state = ours.state_dict()
+    state["fisher"]["1.bias"].to_local().fill_(-1 if RANK == 0 else 1)
+    with pytest.raises(ValueError, match="negative"):
+        loaded.load_state_dict(state)
+    assert loaded.penalty() == ours.penalty()
+
+
+def sharded_after_consolidating():
+    single, model = network(), network()
+    pairs = [(each, EWC(each, 5.0)) for each in (single, model)]
+    for _, ewc in pairs:
+        ewc.consolidate(ALL)
+    shard(model)
+    train(pairs, sgd, 3)
+    same(model.state_dict(), single.state_dict())
+
+
+def sharded_lora():
+    import peft
+
+    def build():
+        model = network()
+        model[3].weight = nn.Parameter(model[0].weight.detach().clone())
+        config = peft.LoraConfig(r=2, target_modules=["0", "2.2", "3"], init_lora_weights=False)
+        return peft.inject_adapter_in_model(config, model)
+
+    single, model = build(), shard(build())
+    pairs = (single, EWC(single, 5.0)), (model, EWC(model, 5.0))
+    (_, theirs), (_, ours) = pairs
+    theirs.consolidate(ALL), ours.consolidate(OWN)
+    same(ours.fisher, theirs.fisher)
+    train(pairs, sgd, 3)
+    same(model.state_dict(), single.state_dict()), same(ours.penalty(), theirs.penalty())
+
+
+def other_engines():
+    model = FullyShardedDataParallel(network(), device_id=TOKENS.device)
+    for target in model, model.module:
+        with pytest.raises(TypeError, match="FSDP1"):
+            EWC(target, 1.0)
+
+
+torch.set_num_threads(1)
+dist.init_process_group(
+    "gloo" if DEVICE == "cpu" else "nccl",
+    f"file://{FOLDER}/store-{WORLD}",
+    timedelta(seconds=60),
+    WORLD,
+    RANK,
+)
+for check in replicas, shards, sharded_after_consolidating, sharded_lora, other_engines:
+    check()
+    print(check.__name__, "passed", flush=True)
+dist.barrier()
+dist.destroy_process_group()

@@ -1,0 +1,45 @@
+"""Real processes, on gloo over loopback."""
+
+from concurrent.futures import ThreadPoolExecutor
+
+import pytest
+import torch
+
+from gpu_ewc.torch import EWC
+
+from ..processes import python
+from .models import mlp
+
+
+def run(world, folder, device):
+    def rank(index):
+        arguments = "-m", "tests.torch.ranks", index, world, folder, device
+        return python(*arguments, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo").stdout
+
+    with ThreadPoolExecutor(world) as pool:
+        assert [out.count(" passed") for out in pool.map(rank, range(world))] == [5] * world
+
+
+def test_two_and_then_three_ranks_equal_one_process(tmp_path):
+    run(2, tmp_path, "cpu")
+    run(3, tmp_path, "cpu")
+
+
+@pytest.mark.gpu
+def test_one_gpu_rank(tmp_path):
+    run(1, tmp_path, "cuda")
+
+
+def test_deepspeed_is_refused_by_name():
+    model = mlp()
+    wrapper = type("DeepSpeedZeroOptimizer", (), {})()
+    with pytest.raises(TypeError, match="DeepSpeed ZeRO"):
+        EWC(model, 1.0).attach(wrapper)
+    ewc, optimizer = EWC(model, 1.0), torch.optim.Adam(model.parameters())
+    ewc.attach(optimizer)
+    optimizer.param_groups[0]["params"] = [torch.zeros(9)]  # as stages 1 and 2 do
+    with pytest.raises(ValueError, match="DeepSpeed ZeRO"):
+        optimizer.step()
+    model[0].weight.ds_id = 0  # as stage 3 does
+    with pytest.raises(TypeError, match="DeepSpeed ZeRO"):
+        EWC(model, 1.0)
