@@ -1,5 +1,7 @@
 """Networks with random weights, and random batches for them. Nothing is downloaded."""
 
+from itertools import pairwise
+
 import torch
 import transformers
 from torch import nn
@@ -23,9 +25,7 @@ class Logits(nn.Module):
 
 
 def mlp(*sizes):
-    layers = [
-        m for a, b in zip(sizes, sizes[1:], strict=False) for m in (nn.Linear(a, b), nn.ReLU())
-    ]
+    layers = [m for a, b in pairwise(sizes) for m in (nn.Linear(a, b), nn.ReLU())]
     return nn.Sequential(*layers[:-1])
 
 

@@ -124,7 +124,7 @@ def _experiments(load):
 
 
 def _rise_at(new_loss, method, results):
-    """A method's forgetting at this new-text loss, interpolated, or None if it does not get there."""
+    """A method's forgetting at this new-text loss, interpolated, or None if out of its reach."""
     # Each method runs from no learning at all to, for L2, the unprotected run that it starts from.
     runs = [run for run in results["runs"] if run["method"] == method]
     runs += [results["start"], *results["runs"][: method == "L2"]]

@@ -134,8 +134,8 @@ class Structure:
                     flat[first] = items[repeat]
                 elif items[repeat] is not None and not _same(written, flat[first], items[repeat]):
                     raise ValueError(
-                        f"{label(name, first)} and {label(name, repeat)} are two arrays, but belong "
-                        "to one tied parameter. Pass one array for both, or None for the second."
+                        f"{label(name, first)} and {label(name, repeat)} are two arrays, but "
+                        "for one tied parameter. Pass one array for both, or None for the second."
                     )
         return list(flat.values())
 

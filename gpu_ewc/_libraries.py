@@ -300,7 +300,7 @@ class Torch(Library):
     def from_numpy(self, values: Any, like: Array) -> Array:
         if values.itemsize == 8:
             values = values.astype(self.widest(like), copy=False)
-        raw = np.require(values, requirements="CW").view(f"i{values.itemsize}")
+        raw = np.require(values, requirements=["C", "W"]).view(f"i{values.itemsize}")
         return self._torch.from_numpy(raw).view(self.dtype(values.dtype.name)).to(like.device)
 
     def mark_written(self, arrays: Sequence[Array]) -> None:

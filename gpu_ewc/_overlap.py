@@ -78,7 +78,7 @@ class OverlapCheck:
         order = starts.argsort()
         starts, ends = starts[order], (addresses + self._high)[order]
         # In order of their starts, an array that meets any later one meets the next one.
-        for a in (ends[:-1] > starts[1:]).nonzero()[0]:
+        for a in (ends[:-1] > starts[1:]).nonzero()[0].tolist():
             for b in range(a + 1, starts.searchsorted(ends[a])):
                 pair = order[[a, b]]
                 i, j = sorted(self._used[pair].tolist())

@@ -109,7 +109,7 @@ class _Part(NamedTuple):
     kernel: Any
     blocks: int
     struct: Any
-    count: np.int64
+    entries: np.int64
     slots: Any  # which addresses it needs
     places: Any  # and where in the struct they go
 
@@ -167,7 +167,13 @@ def prepare(variant: Variant, library: Library, rows: list[Row], single: bool) -
             for part in parts:
                 table = part.struct.view(np.int64).copy()
                 table[part.places] = addresses[part.slots]
-                arguments = table.view(part.struct.dtype), part.count, constants, factor_at, sums_at
+                arguments = (
+                    table.view(part.struct.dtype),
+                    part.entries,
+                    constants,
+                    factor_at,
+                    sums_at,
+                )
                 part.kernel((part.blocks,), (THREADS,), arguments)
                 if not writes:
                     sums_at += np.uint64(8 * part.blocks)

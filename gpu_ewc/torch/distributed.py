@@ -109,6 +109,10 @@ def local(tensor: Any) -> Tensor:
     return part.wait() if hasattr(part, "wait") else part  # type: ignore[no-any-return]
 
 
+def shardings_of(tensors: Mapping[str, Tensor]) -> dict[str, Sharding]:
+    return {name: sharding for name, t in tensors.items() if (sharding := Sharding.of(t))}
+
+
 def totals(values: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> dict[str, Tensor]:
     """Each entry summed over its parameter's shards, with one reduction for each layout."""
     result, layouts = dict(values), dict[Any, list[str]]()

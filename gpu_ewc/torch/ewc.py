@@ -12,17 +12,16 @@ from torch.optim import Optimizer
 
 from gpu_ewc import ops
 from gpu_ewc._buffers import Buffers
-from gpu_ewc._libraries import TORCH
 from gpu_ewc._tasks import Penalty
 from gpu_ewc.checkpoint import Checkpointed, FilePath, Section, require_shapes
 from gpu_ewc.consolidation import ElasticWeightConsolidation
 from gpu_ewc.report import LayerReport
-from gpu_ewc.torch import _model, distributed, lora, sharded_checkpoint
+from gpu_ewc.torch import _model, distributed, lora, sharded_checkpoint, task_state
 from gpu_ewc.torch.attach import Group, Protector
 from gpu_ewc.torch.distributed import Sharding, local
 from gpu_ewc.torch.fisher import diagonal_fisher
 from gpu_ewc.torch.lora import View
-from gpu_ewc.torch.terms import Differentiable, Terms
+from gpu_ewc.torch.terms import Terms
 
 T = TypeVar("T")
 
@@ -112,11 +111,13 @@ class EWC(Protector, Checkpointed):
         assert fisher is not None
         info = json.loads(json.dumps(getattr(fisher, "info", {"method": "given"})))
         view = self._view()
-        shardings = _shardings_of(view, view.parameters)
+        shardings = distributed.shardings_of(view.parameters)
         with distributed.together(distributed.groups_of(shardings)), torch.no_grad():
-            given = fisher if batches is not None else _checked(fisher, view, targets)
+            given = (
+                fisher if batches is not None else task_state.checked_fisher(fisher, view, targets)
+            )
             names = {*given, *(old.anchor.structure.keys if old else ())}
-            estimate, weights = _columns(view, names, given, copy=batches is None)
+            estimate, weights = task_state.columns(view, names, given, copy=batches is None)
             ops.require_fisher(estimate, "fisher", core._requested)
             spare = {
                 id(a) for n, a in zip(weights.structure.keys, weights.arrays) if n in view.adapted
@@ -124,10 +125,10 @@ class EWC(Protector, Checkpointed):
             penalty = core._rule.merge(old, estimate, weights, core._requested, spare)
         shardings = {name: s for name, s in shardings.items() if name in names}
         if old and shardings and core.mode == "separate":
-            penalty.constant = old.constant + _total(
+            penalty.constant = old.constant + task_state.constant_over_ranks(
                 penalty.constant - old.constant, shardings, names
             )
-        nonzero = _nonzero(penalty, shardings)
+        nonzero = task_state.nonzero_names(penalty, shardings)
         if not nonzero:
             raise ValueError("The Fisher is zero everywhere, so it would protect nothing.")
         core._info = info
@@ -152,9 +153,11 @@ class EWC(Protector, Checkpointed):
             distributed.refuse_unsupported(self._wrapper)
             name = next(name for name in keys if name not in view.parameters)
             raise ValueError(f"The protected parameter {name} has vanished from the model.")
-        shardings = _shardings_of(view, keys) if distributed.is_running() else {}
+        shardings = {}
+        if distributed.is_running():
+            shardings = distributed.shardings_of({name: view.parameters[name] for name in keys})
         if shardings != self._shardings:
-            penalty = _resharded(penalty, self._shardings, shardings)
+            penalty = task_state.resharded(penalty, self._shardings, shardings)
         elif penalty.anchor.placed and not check:
             return penalty
         with torch.no_grad():
@@ -193,11 +196,11 @@ class EWC(Protector, Checkpointed):
         """The penalty as a differentiable scalar, for `loss + ewc.penalty()` without `attach`."""
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.penalty)()  # type: ignore[no-any-return]
-        value = self._with_terms(lambda terms: Differentiable.apply(terms, *terms.inputs()))
+        value = self._with_terms(Terms.differentiable)
         if value is None:
             device = next((p.device for p in self.model.parameters()), None)
             return torch.zeros((), device=device, requires_grad=torch.is_grad_enabled())
-        return value  # type: ignore[no-any-return]
+        return value
 
     def report(self) -> LayerReport:
         """Each layer's importance, distance from the anchor and share of the penalty."""
@@ -272,7 +275,7 @@ class EWC(Protector, Checkpointed):
         if loaded := self._core._active:
             loaded.grows = True
         if penalty := self._placed(self._view()):
-            self._nonzero = _nonzero(penalty, self._shardings)
+            self._nonzero = task_state.nonzero_names(penalty, self._shardings)
 
     def state_dict(self) -> dict[str, Any]:
         """A snapshot of the settings and the tensors. Under FSDP2 those are DTensors."""
@@ -301,81 +304,3 @@ class EWC(Protector, Checkpointed):
         if Path(path).is_dir():
             return sharded_checkpoint.load(self, Path(path))
         return super().load(path)
-
-
-def _shardings_of(view: View, names: Iterable[str]) -> dict[str, Sharding]:
-    return {name: s for name in names if (s := Sharding.of(view.parameters[name]))}
-
-
-def _checked(fisher: Any, view: View, targets: Mapping[str, Tensor]) -> dict[str, Tensor]:
-    """A ready Fisher under the view's names."""
-    if not isinstance(fisher, Mapping):
-        raise TypeError(f"fisher must be a dict of tensors by name, not {type(fisher).__name__}.")
-    given = {n if n in view.parameters else lora.plain_name(str(n)): v for n, v in fisher.items()}
-    if unknown := [name for name in given if name not in view.parameters]:
-        advice = " For LoRA, give the Fisher of the base weights." * bool(view.adapted)
-        raise ValueError(f"fisher has {unknown[0]!r}, which is no parameter of the model.{advice}")
-    if missing := [name for name in targets if name not in given]:
-        raise ValueError(f"fisher lacks {missing[0]!r}. Give zeros to leave a parameter free.")
-    result = {}
-    for name in targets if view.adapted else given:  # Frozen base weights need no state.
-        result[name], shape = torch.as_tensor(given[name]), view.parameters[name].shape
-        ops.require_shape(f'fisher["{name}"]', tuple(result[name].shape), tuple(shape), False)
-    return result
-
-
-def _columns(
-    view: View, names: set[str], fisher: Mapping[str, Tensor], copy: bool
-) -> tuple[Buffers, Buffers]:
-    """This rank's part of the new Fisher and of the weights. A parameter frozen since has F = 0."""
-    estimate, weights = {}, {}
-    for name, parameter in view.parameters.items():
-        if name not in names:
-            continue
-        with _model.no_autocast():
-            weights[name] = (
-                view.adapted[name].merged() if name in view.adapted else local(parameter)
-            )
-        like, sharding = weights[name], Sharding.of(parameter)
-        values = fisher[name] if name in fisher else torch.zeros_like(parameter)
-        if sharding and not Sharding.of(values):
-            values = sharding.part_of(values)
-        estimate[name] = local(values).detach().to(like.device, _model.wide(like), copy=copy)
-    return Buffers.of(estimate, "fisher"), Buffers.of(weights, "weights")
-
-
-def _resharded(penalty: Penalty, old: dict[str, Sharding], new: dict[str, Sharding]) -> Penalty:
-    """Whole state, cut up like a model that has been sharded since."""
-    for name, shape in penalty.anchor.shapes.items():
-        if old.get(name) != new.get(name) and (name in old or shape != tuple(new[name].shape)):
-            raise ValueError(
-                f"{name} is sharded differently, or has another shape, than when it was "
-                "consolidated. Sharded parameters cannot grow. To change their layout, save and load."
-            )
-
-    def split(buffers: Buffers) -> Buffers:
-        parts = {}
-        for name, array in buffers.by_key().items():
-            array = (
-                array if buffers.placed else TORCH.from_numpy(array, torch.empty(0, device="cpu"))
-            )
-            parts[name] = (
-                new[name].part_of(array).clone() if name in new and name not in old else array
-            )
-        return Buffers.of(parts, "state")
-
-    return Penalty(
-        split(penalty.fisher), split(penalty.anchor), penalty.constant, True, penalty.backend
-    )
-
-
-def _nonzero(penalty: Penalty, shardings: dict[str, Sharding]) -> frozenset[str]:
-    """The parameters with any Fisher on any rank."""
-    flags = {name: f.any().cpu().float() for name, f in penalty.fisher.by_key().items()}
-    return frozenset(name for name, flag in distributed.totals(flags, shardings).items() if flag)
-
-
-def _total(value: float, shardings: dict[str, Sharding], names: set[str]) -> float:
-    if len(shardings) < len(names) or len({s[:2] for s in shardings.values()}) > 1:
-        raise ValueError('mode="separate" needs all protected parameters to be sharded alike.')
-    return float(next(iter(shardings.values())).total(torch.tensor(value, dtype=torch.float64)))

@@ -91,7 +91,7 @@ class Adapted(NamedTuple):
     def curvatures(
         self, fisher: Tensor, factors: list[tuple[Tensor, Tensor, float]]
     ) -> Iterator[Tensor]:
-        """For each of `parameters`, a diagonal bound on the penalty's Gauss-Newton matrix over λ."""
+        """For each of `parameters`, a diagonal bound on the penalty's curvature at λ = 1."""
         yield fisher
         for adapter, (left, right, scale) in zip(self.adapters, factors):
             matrix = fisher.flatten(1).to(left.dtype)
@@ -146,7 +146,7 @@ def view_of(model: nn.Module) -> View:
         return View(parameters, {})
     layers, hidden = {}, set[int]()
     for name, module in model.named_modules():
-        kind = _kind_of(type(module))
+        kind = _kind_of(type(module).__mro__)
         if kind == "PeftModel" and (config := module.active_peft_config).is_prompt_learning:
             raise TypeError(f"{type(config).__name__} is not LoRA, so gpu_ewc cannot protect it.")
         if kind == "BaseTunerLayer":
@@ -176,8 +176,8 @@ def view_of(model: nn.Module) -> View:
 
 
 @functools.cache
-def _kind_of(kind: type) -> str | None:
-    names = {base.__name__ for base in kind.__mro__}
+def _kind_of(bases: tuple[type, ...]) -> str | None:
+    names = {base.__name__ for base in bases}
     return next(iter(names & {"PeftModel", "BaseTunerLayer", "ModulesToSaveWrapper"}), None)
 
 

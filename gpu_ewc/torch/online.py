@@ -28,7 +28,7 @@ class OnlineEWC(Protector, Checkpointed):
     Parameters
     ----------
     model : torch.nn.Module
-        Its trainable parameters are protected. They may be replaced or moved, but keep their shapes.
+        Its trainable parameters are protected. They may be replaced or moved, but not resized.
     ewc_lambda, fisher_alpha, hold_fisher, backend
         As in `gpu_ewc.StreamingEWC`, but the Fisher is held by default.
     detector, snapshot_every

@@ -44,7 +44,8 @@ class AdamW(torch.optim.AdamW):
     def __init__(self, params: ParamsT, *args: Any, ewc: EWC | None = None, **options: Any) -> None:
         if ewc is not None and not isinstance(ewc, EWC):
             raise TypeError(f"ewc must be an EWC, not {type(ewc).__name__}. Attach any other kind.")
-        super().__init__(params, *args, **options | {"foreach": None, "fused": None})
+        options.update(foreach=None, fused=None)
+        super().__init__(params, *args, **options)
         self.ewc = ewc
         self._link()
         if ewc:
@@ -61,7 +62,7 @@ class AdamW(torch.optim.AdamW):
     def __setstate__(self, state: dict[str, Any]) -> None:
         for group in state["param_groups"]:
             _refuse_options(group)
-        super().__setstate__(state)
+        super().__setstate__(state)  # type: ignore[no-untyped-call]
         for moments in filter(None, self.state.values()):  # A fused AdamW counts on the device.
             moments["step"] = moments["step"].cpu()
         for group in self.param_groups:

@@ -57,7 +57,7 @@ def load(ewc: "EWC", path: Path) -> None:
     import torch.distributed.checkpoint as checkpoint
 
     parameters = ewc._view().parameters
-    shardings = {name: s for name, p in parameters.items() if (s := Sharding.of(p))}
+    shardings = distributed.shardings_of(parameters)
     with distributed.together(distributed.groups_of(shardings)), reading(repr(os.fspath(path))):
         if not (path / _HEADER).is_file():
             raise ValueError(f"it is a folder with no {_HEADER}, so gpu_ewc did not write it.")
@@ -68,9 +68,8 @@ def load(ewc: "EWC", path: Path) -> None:
             described = dict(header["tensors"][section])
             _require_fit({name: tuple(shape) for name, (shape, _) in described.items()}, parameters)
             for name, (shape, dtype) in described.items():
-                like, dtype = parameters[name], vars(torch)[dtype]
-                whole = name not in shardings
-                tensors[name] = torch.empty(shape, dtype=dtype) if whole else torch.empty_like(like, dtype=dtype)  # fmt: skip
+                like = parameters[name] if name in shardings else torch.empty(shape, device="cpu")
+                tensors[name] = torch.empty_like(like, dtype=vars(torch)[dtype])
         try:
             with warnings.catch_warnings():  # Each rank reads its own part, and is told so.
                 warnings.filterwarnings("ignore", "torch.distributed is (disabled|unavailable)")
@@ -90,7 +89,7 @@ def _require_fit(saved: Mapping[str, tuple[int, ...]], parameters: Mapping[str, 
 def load_state_dict(ewc: "EWC", state: Mapping[str, Any], what: str = "the state dict") -> None:
     """Take on tensors that are placed like the model's parameters, on every rank or on none."""
     parameters = ewc._view().parameters
-    shardings = {name: s for name, p in parameters.items() if (s := Sharding.of(p))}
+    shardings = distributed.shardings_of(parameters)
     with distributed.together(distributed.groups_of(shardings)), reading(what):
         ewc._check_header(state)
         parts = {**state, "new_fisher": None}

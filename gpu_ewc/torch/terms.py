@@ -126,7 +126,10 @@ class Terms:
             parts = self.penalty.subset(names).passes["penalty"]([weights()])
             sums[names[0]] = sum((p.to(zero) if torch.is_tensor(p) else p for p in parts), zero)
         total = sum(distributed.totals(sums, self._shardings).values(), self.penalty.constant)
-        return (total * (self.strength / 2)).to(_model.wide(first))  # type: ignore[union-attr]
+        return (total * (self.strength / 2)).to(_model.wide(first))
+
+    def differentiable(self) -> Tensor:
+        return _Differentiable.apply(self, *self.inputs())  # type: ignore[no-any-return, no-untyped-call]
 
     def measures(self) -> Iterator[tuple[str, list[float]]]:
         found = {}
@@ -176,7 +179,7 @@ def _add(
     gradient.copy_((gradient + multiplier * extra) / (1 + stiffness))
 
 
-class Differentiable(torch.autograd.Function):
+class _Differentiable(torch.autograd.Function):
     """The penalty as one node of the graph, which keeps nothing but the parameters."""
 
     @staticmethod

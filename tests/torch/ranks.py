@@ -92,7 +92,7 @@ def against_one_process(wrap, mode):
 
 
 def replicas():
-    ours, theirs = against_one_process(DistributedDataParallel, "online")
+    ours, _ = against_one_process(DistributedDataParallel, "online")
     ours.save(FOLDER / f"replicas-{WORLD}")
     inner = EWC(ours.model, 1.0)  # as under a Trainer, which keeps the wrapper to itself
     inner.consolidate(OWN)

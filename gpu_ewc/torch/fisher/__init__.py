@@ -75,7 +75,7 @@ def diagonal_fisher(
     generator : torch.Generator, optional
         The source of sampled labels.
     parameters : dict, optional
-        The model's parameters to estimate for, by name, frozen or not. By default the trainable ones.
+        The parameters to estimate for, by name, frozen or not. By default the trainable ones.
     process_group : optional
         The ranks whose samples are averaged together, each from its own batches. By default those
         of the model's DDP wrapper or FSDP2 mesh, if it has one.
@@ -158,8 +158,8 @@ def _check(samples: int, peaks: list[tuple[str, float]]) -> None:
         )
     if not any(peak for _, peak in peaks):
         raise ValueError(
-            "The Fisher is zero everywhere, so it would protect nothing. Every label may be masked, "
-            "the graph detached, or the model certain of every answer."
+            "The Fisher is zero everywhere, so it would protect nothing. Every label may be "
+            "masked, the graph detached, or the model certain of every answer."
         )
 
 

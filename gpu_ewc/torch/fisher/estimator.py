@@ -147,7 +147,7 @@ class Estimator:
             output = objective.checked(batch, objective.forward(batch))
             directions = objective.directions(batch, output)
             graph = Graph.of(output)
-            slow = self._add_fast(output, graph, directions) if directions.count else set()
+            slow = self._add_fast(output, graph, directions) if directions.passes else set()
         output = output.detach()
         if self._can_split is None and len(output) > 1:
             self._can_split = self._independence.can_split(batch, output, bool(objective.custom))
@@ -159,7 +159,7 @@ class Estimator:
 
     def _add_fast(self, output: Tensor, graph: Graph, directions: Directions) -> set[str]:
         """Use the taps, and return the names of the parameters that they cannot serve."""
-        watcher, samples, several = self._watcher, len(output), directions.count > 1
+        watcher, samples, several = self._watcher, len(output), directions.passes > 1
         backward = _Backward(watcher, output, graph, self.totals)
         backward.slow = {name for name, p in self._parameters.items() if id(p) in graph.leaves}
         if not watcher.shapes:
@@ -173,8 +173,8 @@ class Estimator:
         elif samples > 1 or graph.reentrant:
             self._prove(backward, output, directions, graph.reentrant)
             proof = None
-        for k in range(directions.count):
-            backward.accumulate(directions.get(k, slice(None)), several, k + 1 < directions.count)
+        for k in range(directions.passes):
+            backward.accumulate(directions.get(k, slice(None)), several, k + 1 < directions.passes)
         self.totals.flush()
         if not proof and graph.steady and backward.conclusive and samples > 1:
             if len(self._proofs) > 1000:
@@ -187,10 +187,10 @@ class Estimator:
     def _prove(
         self, backward: _Backward, output: Tensor, directions: Directions, reentrant: bool
     ) -> None:
-        if directions.count == 1:
+        if directions.passes == 1:
             vector = directions.get(0, slice(None))
         else:  # One direction may be zero where a later one is not, so a mixture is tested.
-            weights = torch.linspace(1, 2, directions.count).sqrt().tolist()
+            weights = torch.linspace(1, 2, directions.passes).sqrt().tolist()
             vector = torch.zeros_like(output)
             for k, weight in enumerate(weights):
                 vector.add_(directions.get(k, slice(None)), alpha=weight)
@@ -199,7 +199,7 @@ class Estimator:
         backward.mark(vector, Watermark(output, self._precision))
         if reentrant:  # Uses with no rule inside a checkpoint are not in the graph until now.
             backward.slow |= {name for name, p in self._parameters.items() if p.grad is not None}
-        if directions.count > 1:
+        if directions.passes > 1:
             backward.compare(vector)
 
     def _add_slow(
@@ -218,7 +218,7 @@ class Estimator:
                 output = self._alone(batch, together, i) if self._can_split else None
                 if output is None:
                     whole = objective.checked(batch, objective.forward(batch))
-            for k in range(directions.count):
+            for k in range(directions.passes):
                 vector = directions.get(k, slice(i, i + 1))
                 if whole is not None:
                     output = whole[i : i + 1]

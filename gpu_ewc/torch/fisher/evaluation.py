@@ -48,7 +48,7 @@ def evaluating(
         stack.enter_context(torch.enable_grad())
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
-        # Autocast would cache a weight's cast in a pass without gradients, and reuse it in one with.
+        # Autocast would reuse a weight's cast from a pass without gradients in one with them.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
         torch.clear_autocast_cache()

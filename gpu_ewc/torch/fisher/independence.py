@@ -85,9 +85,9 @@ class Independence:
         where = f" It first shows in the output of {culprit}." if culprit else ""
         return ValueError(
             "The samples of a batch affect each other, so none has a gradient of its own: a "
-            f"sample's output changes with the rest of its batch.{where} Usual causes are BatchNorm "
-            "with track_running_stats=False, a mean over the batch, and a layer that lacks "
-            "batch_first=True. Remove the cause, or use batches of one sample."
+            f"sample's output changes with the rest of its batch.{where} Usual causes are "
+            "BatchNorm with track_running_stats=False, a mean over the batch, and a layer that "
+            "lacks batch_first=True. Remove the cause, or use batches of one sample."
         )
 
 

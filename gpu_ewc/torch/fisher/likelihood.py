@@ -16,10 +16,10 @@ _BLOCK = 1 << 20
 
 
 class Directions(NamedTuple):
-    """`get(k, rows)` is the k-th of `count` vectors, for these samples of the output."""
+    """`get(k, rows)` is the vector of pass k, for these samples of the output."""
 
     kind: str
-    count: int
+    passes: int
     get: Callable[[int, slice], Tensor]
 
 
@@ -107,7 +107,7 @@ def _score(logits: Tensor, draws: Tensor) -> Tensor:
     step = max(1, _BLOCK * (1 if logits.is_cpu else 64) // logits.shape[1])
     for part, labels, out in zip(*(x.split(step) for x in (logits, draws, result))):
         p = out if out.dtype == wide(out) else torch.empty_like(out, dtype=wide(out))
-        torch.softmax(part.to(p.dtype), 1, out=p)  # type: ignore[call-overload]
+        torch.softmax(part.to(p.dtype), 1, out=p)
         labels = labels[:, None]
         if labels.is_floating_point():
             below = p.cumsum(1)

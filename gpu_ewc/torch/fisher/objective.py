@@ -49,7 +49,7 @@ class Objective:
                 "log_likelihood must return one value" if self.custom else "The output needs a row"
             )
             raise ValueError(
-                f"{what} for each of the batch's {size} samples, but has shape {tuple(output.shape)}."
+                f"{what} for each of the {size} samples, but has shape {tuple(output.shape)}."
                 + ' Use reduction="none", and sum within each sample.' * bool(self.custom)
             )
         if not output.requires_grad:

@@ -6,6 +6,7 @@ sample's factor. A row that is shared, mixed or out of place does not, and the t
 """
 
 import math
+import re
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -16,7 +17,10 @@ from gpu_ewc.torch._model import wide
 
 # Operations that move rows according to the data, or that hide what they do. With any of them in
 # the graph, one batch proves nothing about the next.
-_DATA_DEPENDENT = ["Index", "Gather", "Scatter", "Sort", "Topk", "Take", "Put", "MaskedSelect", "MaskedScatter", "Roll", "Split", "Kthvalue", "PackPadded", "RepeatInterleave", "Embedding", "Unique"]
+_DATA_DEPENDENT = re.compile(
+    "Index|Gather|Scatter|Sort|Topk|Take|Put|MaskedSelect|MaskedScatter|Roll|Split|Kthvalue"
+    "|PackPadded|RepeatInterleave|Embedding|Unique"
+)
 
 
 class Graph(NamedTuple):
@@ -51,7 +55,7 @@ def _is_steady(node: object, name: str) -> bool:
     # Equal parts, or picks along the last axis, leave rows where they are.
     if name == "SplitBackward0" or (name == "GatherBackward0" and _on_last_axis(node)):
         return True
-    return not name.startswith(tuple(_DATA_DEPENDENT))
+    return not _DATA_DEPENDENT.match(name)
 
 
 def _on_last_axis(node: object) -> bool:

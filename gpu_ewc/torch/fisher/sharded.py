@@ -23,9 +23,10 @@ from gpu_ewc.torch.fisher.totals import Totals
 class ShardedEstimator:
     def __init__(self, objective: Objective, parameters: Mapping[str, nn.Parameter]) -> None:
         self._objective, self._parameters = objective, parameters
-        self.shardings = {name: s for name, p in parameters.items() if (s := Sharding.of(p))}
-        everything = {"any": s for p in objective.model.parameters() if (s := Sharding.of(p))}
-        self.groups = distributed.groups_of(everything)
+        self.shardings = distributed.shardings_of(parameters)
+        self.groups = distributed.groups_of(
+            distributed.shardings_of(dict(objective.model.named_parameters()))
+        )
         self.totals = Totals({name: local(p.detach()) for name, p in parameters.items()})
         self.samples = 0
         self.kinds: set[str] = set()
@@ -80,7 +81,8 @@ class ShardedEstimator:
                 with distributed.together(self.groups):
                     sample = next(samples, None)
                 # A rank that has run out still takes part, with a sample that counts for nothing.
-                offered = None if sample is None else spare is not None or batches.to_device(sample, torch.device("cpu"))  # fmt: skip
+                offered = sample if sample is None or spare is None else True
+                offered = batches.to_device(offered, torch.device("cpu"))
                 offers = [x for x in distributed.gathered(offered, self.groups) if x is not None]
                 if not offers:
                     return
@@ -94,7 +96,7 @@ class ShardedEstimator:
         with distributed.together(self.groups):
             output = objective.checked(sample, output)
             directions = objective.directions(sample, output)
-        count = directions.count * counts
+        count = directions.passes * counts
         for k in range(max(1, *distributed.gathered(count, self.groups))):
             if k:  # FSDP2 has freed the parameters that a second backward pass would need.
                 output = objective.checked(sample, objective.forward(sample))

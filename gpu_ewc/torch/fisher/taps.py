@@ -81,9 +81,10 @@ class Watcher:
                 parameter.__class__ = nn.Parameter
 
     def _watched(self, tensor: Any) -> Use | None:
-        if type(tensor) is self._parameter_class:
+        kind = type(tensor)
+        if kind is self._parameter_class:
             return self._uses.get(id(tensor))
-        if type(tensor) is self._tensor_class:
+        if kind is self._tensor_class:
             use, version = vars(tensor)["stands_for"]
             return use if tensor._version == version else None  # type: ignore[no-any-return]
         return None
@@ -120,7 +121,8 @@ class Watcher:
         self.counts.update(name for name, _ in tapped.makers)
         self.shapes.append(tuple(output.shape[axis] for axis in rows))
         saved = None if site.saved is None else site.saved.detach()
-        output = _Tap.apply(output, self.token, (self, tapped, saved, function is Tensor.add_))
+        details = self, tapped, saved, function is Tensor.add_
+        output = _Tap.apply(output, self.token, details)  # type: ignore[no-untyped-call]
         if function is functional.embedding:
             return self._standing_for(uses[0][0]._replace(ids=saved, padding=site.padding), output)
         return output

@@ -127,7 +127,7 @@ def add_samples(total: Tensor, samples: Tensor) -> None:
 
 
 def add_squares(total: Tensor, terms: Sequence[Term]) -> None:
-    """Add each sample's squared gradient, which is the sum of `terms`, to the contiguous `total`."""
+    """Add each sample's squared gradient, the sum of `terms`, to the contiguous `total`."""
     first, lookups = terms[0], [term for term in terms if isinstance(term, Lookup)]
     if len(terms) == 1 and isinstance(first, Dense):
         add_samples(total, first.part(slice(None), total.dtype).values.flatten(1))

@@ -29,7 +29,7 @@ class Totals:
         if (outer := terms.one_position(parts)) is None:
             terms.add_squares(total, parts)
         elif name in self._factored and changing is not None:
-            side = outer[changing][:, 0].to(total.dtype)
+            side = (outer.left, outer.right)[changing][:, 0].to(total.dtype)
             self._factored[name][changing].addcmul_(side, side)
         else:
             self._factored[name] = [side[:, 0].to(total.dtype).square() for side in outer[:2]]
