@@ -6,17 +6,19 @@ import importlib
 import math
 import os
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from operator import attrgetter
 from typing import Any, NamedTuple
 
 import numpy as np
 
 Array = Any
+Matcher = Callable[[Sequence[Any]], bool]
 ITEMSIZE = {"float16": 2, "bfloat16": 2, "float32": 4, "float64": 8}
 #: OpenMP hangs in a process that was forked from this one.
 FIRST_PROCESS = os.getpid()
 _word_at, _OBJECT_HEADER = ctypes.c_size_t.from_address, object.__basicsize__
+_name_of = functools.cache(str)  # NumPy takes microseconds to name a dtype.
 
 
 class Layout(NamedTuple):
@@ -61,6 +63,18 @@ class Library:
     def signature(self, arrays: Sequence[Array]) -> Any:
         """A quick value that is equal for two lists only if their layouts are."""
         return [(type(array), self.layout(array)) for array in arrays]
+
+    def matcher(self, arrays: Sequence[Array]) -> Matcher:
+        """A test of whether another list has the same layouts as this one has now."""
+        signature, expected = self.signature, self.signature(arrays)
+
+        def matches(others: Sequence[Any]) -> bool:
+            try:
+                return signature(others) == expected  # type: ignore[no-any-return]
+            except (AttributeError, TypeError, RuntimeError):  # Not all are ordinary arrays.
+                return False
+
+        return matches
 
     def _exported(self, array: Array) -> Any:
         """A NumPy view that shows the array's memory, or None where there is none to show."""
@@ -157,7 +171,9 @@ class NumPy(Library):
         return [_word_at(id(array) + _OBJECT_HEADER).value for array in arrays]
 
     def layout(self, array: Array) -> Layout:
-        return Layout(array.shape, array.strides, str(array.dtype), "cpu", array.flags.writeable)
+        return Layout(
+            array.shape, array.strides, _name_of(array.dtype), "cpu", array.flags.writeable
+        )
 
     def defect(self, array: Array) -> str | None:
         masked = sys.modules.get("numpy.ma")
@@ -202,7 +218,7 @@ class CuPy(NumPy):
 
     def layout(self, array: Array) -> Layout:
         device = f"cuda:{array.data.device_id}"
-        return Layout(array.shape, array.strides, str(array.dtype), device, True)
+        return Layout(array.shape, array.strides, _name_of(array.dtype), device, True)
 
     def plain(self, array: Array) -> Array:
         return array
@@ -233,22 +249,22 @@ class CuPy(NumPy):
 
 class Torch(Library):
     addressable = tracks_writes = True
-    _shape, _dtype, _cpu = map(attrgetter, ("shape", "dtype", "is_cpu"))
+    _describe = attrgetter("__class__", "shape", "dtype", "device", "layout")
 
     @functools.cached_property
     def _torch(self) -> Any:
         return importlib.import_module("torch")
 
     def signature(self, arrays: Sequence[Array]) -> Any:
-        tensor = self._torch.Tensor
-        contiguous = all(map(tensor.is_contiguous, arrays))
-        return (
-            list(map(type, arrays)),
-            list(map(self._shape, arrays)),
-            contiguous or list(map(tensor.stride, arrays)),
-            list(map(self._dtype, arrays)),
-            all(map(self._cpu, arrays)) or list(map(tensor.get_device, arrays)),
-        )
+        return list(map(self._describe, arrays)), list(map(self._torch.Tensor.stride, arrays))
+
+    def matcher(self, arrays: Sequence[Array]) -> Matcher:
+        # torch.compile's guard compares the same things in C++, in a quarter of the time. It also
+        # fails on what does not matter here, such as autocast, so it is only a short cut.
+        guards = self._torch._C._dynamo.guards.TensorGuards
+        guard = guards(*arrays, dynamic_dims_sizes=None, dynamic_dims_strides=None).check
+        count, compare = len(arrays), super().matcher(arrays)
+        return lambda others: len(others) == count and (guard(*others) or compare(others))
 
     def pointers(self, arrays: Sequence[Array]) -> list[int]:
         return list(map(self._torch.Tensor.data_ptr, arrays))

@@ -31,6 +31,28 @@ class _Watch(NamedTuple):
     drifts: int = 0
 
 
+class _DefaultADWIN:
+    """river's ADWIN, made indifferent to the scale of the loss.
+
+    Its bound has an absolute term, which would hide any change in a loss of the order of 0.01.
+    """
+
+    def __init__(self) -> None:
+        try:
+            from river.drift import ADWIN
+        except ImportError:
+            raise ImportError(
+                'The default detector is river\'s: install the "drift" extra, or pass your own.'
+            ) from None
+        # It looks often, because a network recovers within tens of steps.
+        self._adwin, self._unit, self.drift_detected = ADWIN(clock=4), 0.0, False
+
+    def update(self, value: float) -> None:
+        self._unit = self._unit or abs(value) / 100
+        self._adwin.update(value / (self._unit or 1))
+        self.drift_detected = self._adwin.drift_detected
+
+
 class DriftMonitor(Checkpointed):
     """Moves a `StreamingEWC`'s anchor when a drift detector fires.
 
@@ -54,7 +76,7 @@ class DriftMonitor(Checkpointed):
     >>> for step in range(600):  # The loss jumps at step 500.
     ...     if monitor.update([step], 0.1 if step < 500 else 2.0) is DriftSignal.DRIFT:
     ...         print(step, ewc.anchor)
-    511 [449.]
+    503 [449.]
     """
 
     _KIND = "DriftMonitor"
@@ -67,14 +89,7 @@ class DriftMonitor(Checkpointed):
         if not isinstance(ewc, StreamingEWC):
             raise TypeError(f"ewc must be a StreamingEWC, not {type(ewc).__name__}.")
         self._window = _settings.count("snapshot_every", snapshot_every, 2 * _SHORTEST)
-        if detector is None:
-            try:
-                from river.drift import ADWIN
-            except ImportError:
-                raise ImportError(
-                    'The default detector is river\'s: install the "drift" extra, or pass your own.'
-                ) from None
-            detector = ADWIN()
+        detector = _DefaultADWIN() if detector is None else detector
         if isinstance(detector, type) or not all(
             hasattr(detector, name) for name in ("update", "drift_detected")
         ):

@@ -9,7 +9,7 @@ from gpu_ewc import _backends
 from gpu_ewc._backends import Launch, Row, Variant, formulas
 from gpu_ewc._backends.formulas import Formula
 from gpu_ewc._buffers import Buffers, checked_layout, from_numbers, label
-from gpu_ewc._libraries import Array, Layout, library_of, wide
+from gpu_ewc._libraries import Array, Layout, Matcher, library_of, wide
 from gpu_ewc._overlap import OverlapCheck, overlaps_itself
 
 
@@ -38,7 +38,7 @@ class MovedError(ValueError):
 class _Plan(NamedTuple):
     """All that follows from the arrays' layouts, so that a step only has to read addresses."""
 
-    signature: Any
+    matches: Matcher
     kept: list[int] | None
     launches: list[Launch]
     pack: Any
@@ -76,11 +76,11 @@ class Pass:
             k in formula.writes or column == "gradients" for k, column in enumerate(formula.columns)
         ]
         self._plan: _Plan | None = None
-        self._checked: Any = None
+        self._checked: Matcher | None = None
         self._cleared = b""  # the last addresses in which no overlap was found
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**self.__dict__, "_plan": None, "_cleared": b""}
+        return {**self.__dict__, "_plan": None, "_checked": None, "_cleared": b""}
 
     def __call__(
         self, given: Sequence[list[Any]], scalars: tuple[float, ...] = (), factor: Any = None
@@ -94,9 +94,9 @@ class Pass:
         arrays: list[Any] = []
         for column in given:
             arrays += column
-        if plan is None or plan.kept is not None or not self._matches(arrays, plan.signature):
+        if plan is None or plan.kept is not None or not plan.matches(arrays):
             kept, arrays = self._normalise(given)
-            if plan is None or plan.kept != kept or not self._matches(arrays, plan.signature):
+            if plan is None or plan.kept != kept or not plan.matches(arrays):
                 plan = self._plan = self._make_plan(kept, arrays)
                 self._cleared = b""
         pointers = library.pointers(arrays)
@@ -127,19 +127,13 @@ class Pass:
 
     def check(self, *given: list[Any]) -> list[Array]:
         """Check the layouts as a call would, but run nothing. Returns the items, all as arrays."""
-        if len(given) == 1 and self._matches(given[0], self._checked):
+        if len(given) == 1 and self._checked and self._checked(given[0]):
             return given[0]
         kept, arrays = self._normalise(given)
-        if not self._matches(arrays, self._checked):
+        if not (self._checked and self._checked(arrays)):
             self._layouts(kept, arrays)
-            self._checked = self._library.signature(arrays)
+            self._checked = self._library.matcher(arrays)
         return arrays
-
-    def _matches(self, arrays: list[Array], signature: Any) -> bool:
-        try:
-            return bool(self._library.signature(arrays) == signature)
-        except (AttributeError, TypeError, RuntimeError):  # Not all of them are ordinary arrays.
-            return False
 
     def _label(self, column: int, row: int) -> str:
         names = [*self._names, *self._formula.columns[len(self._names) :]]
@@ -202,7 +196,7 @@ class Pass:
         pack = struct.Struct(f"{n * len(formula.columns)}q").pack
         fixed = all(library.keeps_address(device) for device, _ in groups)
         state = self._state_now(kept) if fixed and groups else None
-        return _Plan(library.signature(arrays), kept, launches, pack, overlap, written, state)
+        return _Plan(library.matcher(arrays), kept, launches, pack, overlap, written, state)
 
     def _state_now(self, kept: list[int] | None) -> tuple[list[Array], list[int]]:
         arrays: list[Array] = []

@@ -72,6 +72,7 @@ class StreamingEWC(Checkpointed):
         self._anchor = params.map(params.library.zeros)
         self._held = params.wide_zeros() if hold_fisher else None
         self._n_updates, self._anchored = 0, False
+        self._revision = 0  # counts changes to the anchor and to which arrays hold the state
         self._bind()
 
     def _step_pass(self, keys: Sequence[Any] | None = None, proximal: bool = False) -> ops.Pass:
@@ -89,6 +90,7 @@ class StreamingEWC(Checkpointed):
 
     def _bind(self) -> None:
         """Choose the passes. This follows every change to which arrays they use."""
+        self._revision += 1
         self._step = self._step_pass()
         state = [self._held or self._fisher, self._anchor]
         self._penalty = ops.Pass(
@@ -124,16 +126,20 @@ class StreamingEWC(Checkpointed):
 
     def _consolidate(self, params: Buffers, fisher: Buffers) -> None:
         """Anchor at `params`. With `hold_fisher`, hold `fisher` and restart the running one."""
-        self._anchor = self._anchor_for(params.dtypes)
+        before, self._anchor = self._anchor, self._anchor_for(params.dtypes)
         if self._held:
             ops.Pass(formulas.merge_online, (), [self._held, fisher], self._requested)((), (1.0,))
             self._fisher.fill(0.0)
         self._anchor.fill(params)
-        self._anchored = True
-        self._bind()
+        self._revision += 1
+        if self._anchor is not before or not self._anchored:
+            self._anchored = True
+            self._bind()
 
     def _anchor_for(self, dtypes: list[str]) -> Buffers:
         """The anchor's arrays, or wider ones where they would round values of these dtypes."""
+        if dtypes == self._anchor.dtypes:
+            return self._anchor
         library, arrays = self._library, []
         for array, layout, dtype in zip(self._anchor.arrays, self._anchor.layouts, dtypes):
             dtype = holding(layout.dtype, dtype)

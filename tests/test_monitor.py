@@ -83,6 +83,14 @@ def test_river_detectors(kit, name):
     assert read(monitor.ewc.anchor).item() < 1000 <= found
 
 
+@only("numpy")
+@pytest.mark.parametrize("scale", [1e-6, 1, 1e6])
+def test_the_default_detector_ignores_the_scale(kit, scale):
+    pytest.importorskip("river")
+    signals = run(kit, monitor_of(kit, None), range(640), scale * stream(0.1, 0.5))
+    assert drifts(signals) == [pytest.approx(325, abs=5)]
+
+
 @only("numpy", "torch")
 @pytest.mark.parametrize("stop", [0, 130, 325, 360])
 def test_a_resumed_monitor_is_identical(kit, tmp_path, stop):
@@ -99,7 +107,7 @@ def test_a_resumed_monitor_is_identical(kit, tmp_path, stop):
     ]
     assert results[0] == results[1] == results[2]
     assert unbroken.n_drifts == 2
-    with pytest.raises(ValueError, match="detector is a ADWIN, but this one is a Alarms"):
+    with pytest.raises(ValueError, match=r"detector is a .*ADWIN, but this one is a Alarms"):
         monitor_of(kit, Alarms()).load(tmp_path / "state")
 
 

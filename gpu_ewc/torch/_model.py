@@ -1,7 +1,6 @@
 """The plain model inside its wrappers, and its parameters under their plain names."""
 
 import contextlib
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -55,10 +54,6 @@ def wide(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
 
 
-@contextlib.contextmanager
-def no_autocast() -> Iterator[None]:
+def no_autocast() -> contextlib.AbstractContextManager[Any]:
     """Keep our own matrix products in the precision that they are given."""
-    with contextlib.ExitStack() as stack:
-        for device in filter(torch.is_autocast_enabled, ("cpu", "cuda", "mps", "xpu")):
-            stack.enter_context(torch.autocast(device, enabled=False))
-        yield
+    return torch._C._DisableAutocast()

@@ -74,7 +74,7 @@ class OnlineEWC(Protector, Checkpointed):
         )
         self._monitor = DriftMonitor(self._core, detector, snapshot_every=snapshot_every)
         self._passes: dict[Any, ops.Pass] = {}
-        self._bound: Any = None  # the core's pass when ours were made
+        self._revision = 0  # of the core, when the passes were made
         self._nonzero: set[str] = set()
         self._replicas: list[Any] | None = None
 
@@ -99,8 +99,8 @@ class OnlineEWC(Protector, Checkpointed):
         scale = getattr(optimizer, "grad_scale", None)
         scale = 1.0 if scale is None else float(scale)
         core, names = self._core, {id(p): name for name, p in self._weights().items()}
-        if self._bound is not core._step:
-            self._passes, self._bound = {}, core._step
+        if self._revision != core._revision:
+            self._passes, self._revision = {}, core._revision
             fisher = (core._held or core._fisher).by_key() if core.is_initialized else {}
             self._nonzero = {name for name, f in fisher.items() if not core._held or f.any()}
         average = core.fisher_alpha, (1 - core.fisher_alpha) / scale**2

@@ -125,7 +125,9 @@ class Terms:
         for names, weights in jobs:
             parts = self.penalty.subset(names).passes["penalty"]([weights()])
             sums[names[0]] = sum((p.to(zero) if torch.is_tensor(p) else p for p in parts), zero)
-        total = sum(distributed.totals(sums, self._shardings).values(), self.penalty.constant)
+        total = sum(
+            distributed.totals(sums, self._shardings).values(), zero + self.penalty.constant
+        )
         return (total * (self.strength / 2)).to(_model.wide(first))
 
     def differentiable(self) -> Tensor:
@@ -160,7 +162,7 @@ class Terms:
 
 def _like(parameter: Tensor, part: Tensor) -> Tensor:
     sharding, part = Sharding.of(parameter), part.to(parameter.dtype)
-    return sharding.join(part) if sharding else part  # type: ignore[no-any-return]
+    return sharding.join(part) if sharding else part
 
 
 def _add(

@@ -112,16 +112,15 @@ def test_the_state_follows_a_change_of_device(emulated, monkeypatch):
     from gpu_ewc._libraries import Torch
 
     t, layout = Twins(), Torch.layout
-    online, expected = OnlineEWC(t.model, 1.0, detector=Alarms()), t.ewc.penalty()
-    kept = [a for x in (t.ewc, online) for a in x.fisher.values()]
-    old = {a.data_ptr() for a in kept}
+    online, expected = OnlineEWC(t.model, 1.0, detector=Alarms()), t.penalty(t.model).item()
+    states = t.ewc.fisher, t.ewc.anchor, online.fisher, online.held_fisher
+    old = {a.data_ptr() for state in states for a in state.values()}
 
     def moved(self, array):
         return layout(self, array)._replace(device=f"cuda:{int(array.data_ptr() not in old)}")
 
     monkeypatch.setattr(Torch, "layout", moved)
-    monkeypatch.setattr(Torch, "signature", lambda *_: object())
-    assert (t.ewc.penalty(), online.penalty()) == (expected, 0)
+    assert (t.ewc.penalty().item(), online.penalty()) == (pytest.approx(expected), 0)
     assert {launch[2] for launch in emulated.launches[-1:]} == {1}
     assert not old & {a.data_ptr() for x in (t.ewc, online) for a in x.fisher.values()}
 

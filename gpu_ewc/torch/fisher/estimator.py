@@ -8,6 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
+from gpu_ewc.torch._model import no_autocast
 from gpu_ewc.torch.fisher import batches, ownership
 from gpu_ewc.torch.fisher.independence import Independence, precision_of
 from gpu_ewc.torch.fisher.likelihood import Directions
@@ -102,21 +103,28 @@ class _Backward:
 
         def add(key: _Key, tapped: Tapped, delta: Tensor, saved: Tensor | None) -> None:
             arrange = self._place(key, tapped, delta)
-            for name, make in tapped.makers:
-                if name in self.slow:
-                    continue
+            makers = [(name, make) for name, make in tapped.makers if name not in self.slow]
+            alone = [name for name, _ in makers if self._uses[name] <= 1]
+            for name, _ in makers:
                 self.rules[name].add(tapped.rule)
+            for name, make in makers:
                 term = make(delta, saved, arrange)
-                if self._uses[name] > 1:  # A parameter's uses are summed before they are squared.
+                if name not in alone:  # A parameter's uses are summed before they are squared.
                     shared[name].append(term)
+                elif isinstance(term, Outer) and term.left.shape[1] == 1:
+                    bias = alone[-1] if alone[-1] != name else None
+                    self._totals.add_outer(name, term, bias, several)
+                    if bias:
+                        break
                 else:
-                    changing = term.changing if several and isinstance(term, Outer) else None
-                    self._totals.add(name, [term], changing)
+                    self._totals.add(name, [term])
 
         self._run(vector, add, retain)
-        with torch.autocast(vector.device.type, enabled=False):
+        with no_autocast():
             for name in shared.keys() - self.slow:
-                self._totals.add(name, shared[name], None)
+                self._totals.add(name, shared[name])
+            if not retain:
+                self._totals.flush()
         self._totals.count_pass()
 
 
@@ -175,7 +183,6 @@ class Estimator:
             proof = None
         for k in range(directions.passes):
             backward.accumulate(directions.get(k, slice(None)), several, k + 1 < directions.passes)
-        self.totals.flush()
         if not proof and graph.steady and backward.conclusive and samples > 1:
             if len(self._proofs) > 1000:
                 self._proofs.clear()

@@ -13,6 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from gpu_ewc.torch._model import no_autocast
 from gpu_ewc.torch.fisher import rules
 from gpu_ewc.torch.fisher.rules import Maker, Site, Use
 
@@ -40,7 +41,7 @@ class _Tap(torch.autograd.Function):
     def backward(ctx: Any, delta: Tensor | None) -> tuple[Tensor | None, None, None]:
         if delta is not None:
             (saved,) = ctx.saved_tensors
-            with torch.autocast(delta.device.type, enabled=False):
+            with no_autocast():
                 ctx.watcher.listener(ctx.tapped, delta, saved)
         return delta, None, None
 
@@ -86,7 +87,7 @@ class Watcher:
             return self._uses.get(id(tensor))
         if kind is self._tensor_class:
             use, version = vars(tensor)["stands_for"]
-            return use if tensor._version == version else None  # type: ignore[no-any-return]
+            return use if tensor._version == version else None
         return None
 
     def _standing_for(self, use: Use, tensor: Tensor) -> Tensor:

@@ -109,12 +109,6 @@ def _add_rows(target: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     return target.index_put_((rows,), values, accumulate=True)
 
 
-def one_position(terms: Sequence[Term]) -> Outer | None:
-    """The term, if Σ (left ⊗ right)² is (left²)ᵀ(right²): one use, at one position."""
-    term = terms[0]
-    return term if len(terms) == 1 and isinstance(term, Outer) and term.left.shape[1] == 1 else None
-
-
 def add_samples(total: Tensor, samples: Tensor) -> None:
     """total += Σ samples² over axis 0."""
     if len(samples) == 1:

@@ -2,12 +2,11 @@
 
 from collections.abc import Mapping, Sequence
 
-import torch
 from torch import Tensor
 
 from gpu_ewc.torch._model import wide_zeros
 from gpu_ewc.torch.fisher import terms
-from gpu_ewc.torch.fisher.terms import Term
+from gpu_ewc.torch.fisher.terms import Outer, Term
 
 #: Passes after which the sums are set aside, so that float32 stays accurate to 1e-4.
 _SET_ASIDE = 2048
@@ -18,29 +17,33 @@ class Totals:
         self.sums = {name: wide_zeros(parameter) for name, parameter in parameters.items()}
         self._older: dict[str, Tensor] = {}
         self._passes = 0
-        self._factored: dict[str, list[Tensor]] = {}
+        self._factored: dict[str, tuple[list[Tensor], int, str | None]] = {}
 
-    def add(self, name: str, parts: Sequence[Term], changing: int | None) -> None:
-        """Add one pass's gradients. If more passes follow, only side `changing` of an Outer varies.
+    def add_outer(self, name: str, term: Outer, bias: str | None, several: bool) -> None:
+        """One use at one position, where Σ (left ⊗ right)² is (left²)ᵀ(right²).
 
-        The other side's square then serves them all, in one matrix product at `flush`.
+        Across `several` passes only the output's gradient changes, so its squares are added up and
+        `flush` takes one product for them all. The same squares serve the layer's `bias`.
         """
-        total = self.sums[name]
-        if (outer := terms.one_position(parts)) is None:
-            terms.add_squares(total, parts)
-        elif name in self._factored and changing is not None:
-            side = (outer.left, outer.right)[changing][:, 0].to(total.dtype)
-            self._factored[name][changing].addcmul_(side, side)
+        dtype, sides = self.sums[name].dtype, (term.left, term.right)
+        if name in self._factored:
+            side = sides[term.changing].squeeze(1).to(dtype)
+            self._factored[name][0][term.changing].addcmul_(side, side)
         else:
-            self._factored[name] = [side[:, 0].to(total.dtype).square() for side in outer[:2]]
-            if changing is None:
-                self.flush()
+            squares = [side.squeeze(1).to(dtype).square() for side in sides]
+            self._factored[name] = squares, term.changing, bias
+        if not several:
+            self.flush()
 
     def flush(self) -> None:
-        for name, (left, right) in self._factored.items():
-            with torch.autocast(left.device.type, enabled=False):
-                self.sums[name].addmm_(left.T, right)
+        for name, (squares, changing, bias) in self._factored.items():
+            self.sums[name].addmm_(squares[0].T, squares[1])
+            if bias:
+                self.sums[bias].view(-1).add_(squares[changing].sum(0))
         self._factored.clear()
+
+    def add(self, name: str, parts: Sequence[Term]) -> None:
+        terms.add_squares(self.sums[name], parts)
 
     def add_gradient(self, name: str, gradient: Tensor) -> None:
         terms.add_samples(self.sums[name], gradient.to_dense()[None])

@@ -1,0 +1,1 @@
+"""Scripts to run. The benchmarks import from them."""
