@@ -15,7 +15,8 @@ from gpu_ewc.drift import DriftSignal
 from gpu_ewc.streaming import StreamingEWC
 
 _PATIENCE = 20  # windows for which a rise in the loss waits for the detector
-_SHORTEST, _SIGNIFICANCE = 4, 4.0  # of a rise: its values, and its standard errors
+_SPAN = 4  # windows over which losses are compared
+_SHORTEST, _SIGNIFICANCE = 4, 6.0  # of a rise: its values, and its standard errors
 _LOG_LIMIT, _LOG_KEPT = 1 << 20, 1 << 16
 
 
@@ -26,8 +27,11 @@ class _Watch(NamedTuple):
     snapshots: int = 0  # valid ones
     alarm: int = 0  # updates for which an alarm still waits for a rise
     rise: int = 0  # windows for which a rise still waits for an alarm
-    mean: float = 0.0  # of the best window since the last drift
+    windows: int = 0  # finished since the last drift
+    mean: float = 0.0  # of the best span of windows since then
     variance: float = 0.0
+    length: int = 0  # of that span
+    after: int = 0  # values since that span
     drifts: int = 0
 
 
@@ -67,7 +71,7 @@ class DriftMonitor(Checkpointed):
     detector : optional
         Anything with river's `update(value)` and `drift_detected`. By default river's ADWIN.
     snapshot_every : int
-        Updates between snapshots, and the window over which losses are compared.
+        Updates between snapshots. Losses are compared over up to four such windows.
 
     Examples
     --------
@@ -123,38 +127,39 @@ class DriftMonitor(Checkpointed):
         self.detector.update(value)
         self._values.append(value)
         alarm = self._window if self.detector.drift_detected else max(0, watch.alarm - 1)
-        watch = watch._replace(filled=watch.filled + 1, alarm=alarm)
+        watch = watch._replace(filled=watch.filled + 1, after=watch.after + 1, alarm=alarm)
         risen = bool(watch.snapshots and (alarm or ends_window) and self._has_risen(watch))
         if alarm and (risen or watch.rise):
             self.ewc._consolidate(*self._snapshots[0])
             self._start_over(drifted=True)
             return DriftSignal.DRIFT
         self._watch = self._end_window(watch, weights, risen) if weights else watch
-        if len(self._values) >= _LOG_LIMIT + self._window:
-            self._replay(self._values[-_LOG_KEPT - self._window :])
+        if len(self._values) >= _LOG_LIMIT + _SPAN * self._window:
+            self._replay(self._values[-_LOG_KEPT - _SPAN * self._window :])
         warned = alarm or getattr(self.detector, "warning_detected", False)
         return DriftSignal.WARNING if warned else DriftSignal.STABLE
 
     def _has_risen(self, watch: _Watch) -> bool:
-        """Whether some run of the latest values lies clearly above the best window."""
-        latest = np.array(self._values[-min(self._window, watch.filled + _SHORTEST) :])[::-1]
+        """Whether some run of the latest values lies clearly above the best span."""
+        latest = np.array(self._values[-min(_SPAN * self._window, watch.after) :])[::-1]
         n = np.arange(1, len(latest) + 1)
         excess = np.cumsum(latest - watch.mean) / n
         variance = np.maximum(np.cumsum((latest - watch.mean) ** 2) / n - excess**2, watch.variance)
-        error = np.sqrt(variance / n + watch.variance / self._window)
+        error = np.sqrt(variance / n + watch.variance / watch.length)
         least = max(math.sqrt(watch.variance), 1e-9 * abs(watch.mean))
         return bool(((excess > np.maximum(_SIGNIFICANCE * error, least)) & (n >= _SHORTEST)).any())
 
     def _end_window(self, watch: _Watch, weights: Buffers, risen: bool) -> _Watch:
         """Rotate the snapshots, unless the loss has risen and the older one may yet be needed."""
-        watch = watch._replace(filled=0)
+        watch = watch._replace(filled=0, windows=watch.windows + 1)
         if risen and not watch.rise:
             return watch._replace(rise=_PATIENCE)
         if watch.rise > 1:
             return watch._replace(rise=watch.rise - 1)
-        window = np.array(self._values[-self._window :])
-        if watch.rise or not watch.snapshots or window.mean() < watch.mean:
-            watch = watch._replace(mean=float(window.mean()), variance=float(window.var()))
+        span = np.array(self._values[-min(watch.windows, _SPAN) * self._window :])
+        if watch.rise or not watch.snapshots or span.mean() <= watch.mean:
+            mean, variance = float(span.mean()), float(span.var())
+            watch = watch._replace(mean=mean, variance=variance, length=len(span), after=0)
         kept = 0 if watch.rise else min(watch.snapshots, 1)
         if kept and watch.snapshots == 2:
             self._snapshots.reverse()

@@ -59,6 +59,21 @@ def test_false_alarms_do_nothing(kit, losses):
 
 
 @only("numpy")
+def test_constant_alarms_on_a_heavy_tailed_loss_do_nothing(kit):
+    losses = np.random.default_rng(0).lognormal(-2, 1, 10_000)
+    assert not drifts(
+        run(kit, monitor_of(kit, Alarms(*range(0, 10_000, 40))), range(10_000), losses)
+    )
+
+
+@only("numpy")
+def test_a_modest_rise_in_the_error_rate(kit):
+    errors = np.random.default_rng(0).random(1500) < np.repeat([0.1, 0.1, 0.45], 500)
+    (found,) = drifts(run(kit, monitor_of(kit, Alarms(1200)), range(1500), errors))
+    assert found == 1200
+
+
+@only("numpy")
 def test_repeated_alarms_count_once_and_a_rise_alone_does_nothing(kit):
     for times, count in (range(330, 640, 7), 1), ((), 0):
         monitor = monitor_of(kit, Alarms(*times))
@@ -117,7 +132,7 @@ def test_the_log_of_values_is_bounded(kit, monkeypatch):
     monkeypatch.setattr("gpu_ewc.monitor._LOG_KEPT", 10)
     monitor = monitor_of(kit, Alarms())
     run(kit, monitor, range(640), stream(0.1, 0.1))
-    assert len(monitor.state_dict()["values"]) < 150
+    assert len(monitor.state_dict()["values"]) < 300
 
 
 @only("numpy")
