@@ -76,4 +76,5 @@ def main(path, rehearse):
     for each in stages:
         print(f"{each['stage']:<20}{each['status']:<14}{each['seconds']:5.0f} s")
     print(f"Wrote {path}")
-    return any(each["status"] in ("failed", "out of time") for each in stages)
+    # Timing suites put the cases with targets first, and keep what they have when time is up.
+    return stages[0]["status"] != "passed" or any(each["status"] == "failed" for each in stages)

@@ -4,6 +4,7 @@ import ctypes
 import dataclasses
 import datetime
 import gc
+import importlib
 import json
 import operator
 import os
@@ -95,8 +96,8 @@ def _seconds(call, repeats, device, host_only=False):
     return (time.perf_counter() - start) / repeats
 
 
-def measure(case, device, quick=False):
-    """One record for each contestant. A wrong answer raises, so that it is never timed."""
+def measure(case, device, quick, failed):
+    """One record for each contestant. One that raises or disagrees goes to `failed`, untimed."""
     scales = case.scales
     if (case.floor_bytes or 0) >= 10**8:
         # The memory's own speed, timed in the same rounds, and scaled to the bytes of this job.
@@ -106,26 +107,31 @@ def measure(case, device, quick=False):
         scales = {name: case.floor_bytes / (n * size) for name, n in zip(probes, (8, 12))}
         case.contestants |= probes
         case.yardsticks += tuple(probes)
-    repeats, first, times = {}, {}, {name: [] for name in case.contestants}
+    repeats, first = {}, {}
     reference = _sample(case.expected()) if case.expected else None
-    for name, call in case.contestants.items():
-        case.reset(True)
-        start = time.perf_counter()
-        result = call()
-        wait(device)
-        first[name] = time.perf_counter() - start
-        if name not in case.yardsticks:
-            answer = _sample(result)
-            reference = answer if reference is None else reference
-            error = float((answer - reference).norm() / reference.norm())
-            if not error <= case.tolerance:
-                raise AssertionError(
-                    f"{case.operation}, {case.workload}: {name} is {error:.1e} off"
-                )
-        del result
+    for name, call in list(case.contestants.items()):
+        try:
+            case.reset(True)
+            start = time.perf_counter()
+            result = call()
+            wait(device)
+            first[name] = time.perf_counter() - start
+            if name not in case.yardsticks:
+                answer = _sample(result)
+                reference = answer if reference is None else reference
+                if not (error := (answer - reference).norm() / reference.norm()) <= case.tolerance:
+                    raise AssertionError(f"its answer is {error:.1e} off")
+            del result
+        except Exception as error:
+            if not repeats:  # The first contestant is ours.
+                raise
+            failed(f"{case.operation}, {case.workload}: {name}", error)
+            del case.contestants[name]
+            continue
         case.reset(False)
         once = first[name] if first[name] > 0.02 and case.rounds < 15 else _seconds(call, 1, device)
         repeats[name] = 1 if quick else int(np.clip(0.02 / once, 1, 200))
+    times = {name: [] for name in case.contestants}
     budget, spent = case.rounds / 10 * len(times), 0.0
     for turn in range(1 if quick else case.rounds):
         if turn >= min(case.rounds - 1, max(4, case.rounds - 15)) and spent > budget:
@@ -198,22 +204,27 @@ def run(cases, device, path, quick=False, only=""):
     results = {"machine": machine(device), "records": [], "failures": []}
     if only and Path(path).exists():  # The other cases keep their results.
         results["records"] = json.loads(Path(path).read_text())["records"]
+
+    def failed(name, error):
+        results["failures"].append({"case": name, "error": repr(error)[:2000]})
+        print(f"{name}: FAILED: {error!r:.300}", flush=True)
+
     for name, build in cases.items():
         if not re.search(only, name):
             continue
         try:
             torch.compiler.reset()
-            records = measure(build(), device, quick)
+            records = measure(build(), device, quick, failed)
             key = operator.itemgetter("operation", "workload")
             old = results["records"]
             at = next((i for i, r in enumerate(old) if key(r) == key(records[0])), len(old))
             old[at:] = records + [r for r in old[at:] if key(r) != key(records[0])]
             print(line(records), flush=True)
         except Exception as error:
-            results["failures"].append({"case": name, "error": repr(error)[:2000]})
-            print(f"{name}: FAILED: {error!r:.300}", flush=True)
+            failed(name, error)
         gc.collect()
         if device == "cuda":
             torch.cuda.empty_cache()
+            importlib.import_module("cupy").get_default_memory_pool().free_all_blocks()
         write(path, results)
     return results

@@ -41,6 +41,11 @@ def entries(value: Arrays, name: str) -> tuple[str, dict[Any, Any]]:
     )
 
 
+def reusable(value: Arrays) -> Arrays:
+    """`value`, or a list of its items if it can be read only once, as `model.parameters()` can."""
+    return list(value) if hasattr(value, "__next__") else value
+
+
 def container(kind: str, items: dict[Any, Any]) -> Arrays:
     """The inverse of `entries`."""
     if kind == "array":
@@ -52,6 +57,10 @@ def container(kind: str, items: dict[Any, Any]) -> Arrays:
 
 def from_numbers(value: Any, name: str, library: Library, like: Array | None) -> Array:
     """Plain numbers as an array beside `like`, or as float64 NumPy where there is none."""
+    if isinstance(value, Mapping):
+        raise TypeError(
+            f"{name} is a dict, but must be an array. Flatten nested dicts to one level."
+        )
     if not (_is_numbers(value) or value in ([], ())):
         raise TypeError(
             f"{name} must be an array or a list of numbers, not {type(value).__name__}."
@@ -137,6 +146,13 @@ class Structure:
                         f"{label(name, first)} and {label(name, repeat)} are two arrays, but "
                         "for one tied parameter. Pass one array for both, or None for the second."
                     )
+        else:
+            for repeat, first in self.ties.items():
+                if not _equal(flat[first], items[repeat]):
+                    raise ValueError(
+                        f"{label(name, first)} and {label(name, repeat)} differ, but were one tied "
+                        "array when the state was made. If they are two parameters, use two."
+                    )
         return list(flat.values())
 
     def _check_keys(self, value: Mapping[Any, Any], name: str, extra: bool) -> None:
@@ -160,6 +176,8 @@ class Structure:
         if isinstance(value, Mapping):
             return {**value, **self.by_key(arrays)}
         items = {**dict(enumerate(value)), **self.by_key(arrays)}
+        if hasattr(value, "_fields"):
+            return type(value)(*items.values())
         return container("tuple" if isinstance(value, tuple) else "list", items)
 
 
@@ -170,6 +188,13 @@ def _is_scalar(value: Any) -> bool:
 def _some(keys: list[Any]) -> str:
     more = f" and {len(keys) - 5} more" if len(keys) > 5 else ""
     return f"key{'s' * (len(keys) > 1)} {', '.join(map(repr, keys[:5]))}{more}"
+
+
+def _equal(a: Any, b: Any) -> bool:
+    library = library_of(a)
+    if library is None or library_of(b) is not library:
+        return a is b or (library is library_of(b) and np.array_equal(a, b))
+    return _same(library, a, b) or np.array_equal(library.to_numpy(a), library.to_numpy(b))
 
 
 def _same(library: Library, a: Any, b: Any) -> bool:
@@ -262,6 +287,16 @@ class Buffers:
 
     def copy(self) -> "Buffers":
         return self.map(self.library.copy)
+
+    def laid_over(self, base: "Buffers") -> "Buffers":
+        """`base`, with these values in its leading corners, widened where it would round them."""
+        own, library, arrays = self.by_key(), base.library, []
+        for key, array, dtype in zip(base.structure.keys, base.arrays, base.dtypes):
+            if key in own:
+                array = library.copy(array, holding(dtype, library.layout(own[key]).dtype))
+                array = library.assign(array, own[key], tuple(map(slice, own[key].shape)))
+            arrays.append(array)
+        return Buffers(base.structure, library, arrays)
 
     def moved_beside(self, other: "Buffers", dtypes: Sequence[str] | None = None) -> "Buffers":
         """These values in the library, and each on the device and in the order, of its twin.

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpu_ewc import _backends, _settings, _tasks, ops
 from gpu_ewc._backends import formulas
-from gpu_ewc._buffers import Arrays, Buffers, container, entries
+from gpu_ewc._buffers import Arrays, Buffers, container, entries, reusable
 from gpu_ewc._estimate import mean_square
 from gpu_ewc._libraries import library_of, wide
 from gpu_ewc._tasks import Penalty, Rule
@@ -113,14 +113,14 @@ class ElasticWeightConsolidation(Checkpointed):
 
     def penalty(self, weights: Arrays) -> float:
         """λ/2 · Σ F (θ − θ*)², or 0.0 until consolidated."""
-        if not (active := self._meet(weights)):
+        if not (active := self._meet(weights := reusable(weights))):
             return 0.0
         total = active.passes["penalty"].total(active.flatten(weights))
         return self._lambda / 2 * (total + active.constant)
 
     def gradient(self, weights: Arrays) -> Arrays:
         """λ·F·(θ − θ*) as new arrays like `weights`, or zeros until consolidated."""
-        active = self._meet(weights)
+        active = self._meet(weights := reusable(weights))
         given = Buffers.of(weights, "weights", beside=active.anchor if active else None)
         if not active:
             return given.map(given.library.zeros).unflatten()
@@ -133,8 +133,10 @@ class ElasticWeightConsolidation(Checkpointed):
         Changes `gradients` in place and returns them; immutable arrays come back as new ones.
         A gradient of None is skipped.
         """
-        if not (active := self._meet(weights)):
+        weights, gradients = reusable(weights), reusable(gradients)
+        if not (self._active and self._active.anchor.placed):
             self._check_idle(weights, gradients)
+        if not (active := self._meet(weights)):
             return gradients
         structure, library = active.anchor.structure, active.anchor.library
         flat = structure.flatten(gradients, "gradients", active.grows, library)
@@ -143,7 +145,7 @@ class ElasticWeightConsolidation(Checkpointed):
 
     def report(self, weights: Arrays) -> LayerReport:
         """Each layer's importance, distance from the anchor and share of the penalty."""
-        if not (active := self._meet(weights)):
+        if not (active := self._meet(weights := reusable(weights))):
             raise RuntimeError("There is nothing to report before the first consolidate.")
         return report_on(active, active.flatten(weights), self._lambda)
 

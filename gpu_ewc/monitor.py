@@ -9,7 +9,7 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from gpu_ewc import _settings
-from gpu_ewc._buffers import Arrays, Buffers
+from gpu_ewc._buffers import Arrays, Buffers, reusable
 from gpu_ewc.checkpoint import Checkpointed, Section
 from gpu_ewc.drift import DriftSignal
 from gpu_ewc.streaming import StreamingEWC
@@ -104,7 +104,7 @@ class DriftMonitor(Checkpointed):
         # A detector's state cannot be saved without pickle, so what it has seen is saved instead.
         self._unused_detector, self._values = copy.deepcopy(detector), array.array("d")
         self._snapshots: list[tuple[Buffers, Buffers]] = []  # the older first
-        self._watch = _Watch()
+        self._watch, self._revision = _Watch(), ewc._revision
 
     @property
     def n_drifts(self) -> int:
@@ -121,7 +121,8 @@ class DriftMonitor(Checkpointed):
             raise TypeError(f"value must be one number, not {type(value).__name__}.")
         if not math.isfinite(value := float(value)):
             raise ValueError(f"value must be finite, not {value}.")
-        watch = self._watch
+        self.ewc._penalty.check(self.ewc._structure.flatten(params := reusable(params), "params"))
+        watch = self._current()
         ends_window = watch.filled + 1 == self._window
         weights = self.ewc._checked(params) if ends_window else None
         self.detector.update(value)
@@ -131,7 +132,7 @@ class DriftMonitor(Checkpointed):
         risen = bool(watch.snapshots and (alarm or ends_window) and self._has_risen(watch))
         if alarm and (risen or watch.rise):
             self.ewc._consolidate(*self._snapshots[0])
-            self._start_over(drifted=True)
+            self._watch = _Watch(drifts=watch.drifts + 1)
             return DriftSignal.DRIFT
         self._watch = self._end_window(watch, weights, risen) if weights else watch
         if len(self._values) >= _LOG_LIMIT + _SPAN * self._window:
@@ -171,14 +172,19 @@ class DriftMonitor(Checkpointed):
             self._snapshots[kept:] = [(weights.copy(), sources[1].copy())]
         return watch._replace(snapshots=kept + 1, rise=0)
 
-    def _start_over(self, drifted: bool = False) -> None:
-        self._watch = _Watch(drifts=self._watch.drifts + drifted)
+    def _current(self) -> _Watch:
+        """The counters, started afresh if the anchor has been set since they were last read."""
+        if self._revision != self.ewc._revision:
+            self._watch, self._revision = _Watch(drifts=self._watch.drifts), self.ewc._revision
+        return self._watch
 
     def _follow(self, params: Buffers) -> None:
-        """Move all state to parameters that have changed their device or their precision."""
+        """Fit all state to parameters that have moved, widened, grown or been added."""
+        self._current()
         self.ewc._follow(params)
+        self._revision = self.ewc._revision
         self._snapshots = [
-            (anchor.moved_beside(params), fisher.moved_beside(params, self.ewc._fisher.dtypes))
+            (anchor.laid_over(params.copy()), fisher.laid_over(params.wide_zeros()))
             for anchor, fisher in self._snapshots
         ]
 
@@ -193,7 +199,7 @@ class DriftMonitor(Checkpointed):
         settings |= {
             "detector": type(self.detector).__name__,
             "snapshot_every": self._window,
-            "watch": self._watch._asdict(),
+            "watch": self._current()._asdict(),
         }
         for names, snapshot in zip(self._SLOTS, self._snapshots[: self._watch.snapshots]):
             sections |= dict(zip(names, snapshot))
@@ -220,5 +226,5 @@ class DriftMonitor(Checkpointed):
         for anchor, fisher in stored:
             weights = ewc._read(anchor, ewc._anchor_for([a.dtype for a in anchor]).copy())
             self._snapshots.append((weights, ewc._read(fisher, ewc._fisher.copy())))
-        self._window, self._watch = window, watch
+        self._window, self._watch, self._revision = window, watch, ewc._revision
         self._replay(values)

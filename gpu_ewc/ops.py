@@ -71,10 +71,9 @@ class Pass:
         self._backend, self._grow, self._same_precision = backend, grow, same_precision
         self._like = like or state[0]
         self._library = self._like.library
-        # Gradients must be writable from the first step, not only once there is an anchor.
-        self._changed = [
-            k in formula.writes or column == "gradients" for k, column in enumerate(formula.columns)
-        ]
+        self._changed = [k in formula.writes for k in range(len(formula.columns))]
+        if formula is formulas.fisher_step:  # Refuse from the first step what a later one would.
+            self._changed[1] = True
         self._plan: _Plan | None = None
         self._checked: Matcher | None = None
         self._cleared = b""  # the last addresses in which no overlap was found

@@ -8,7 +8,7 @@ import numpy as np
 
 from gpu_ewc import _backends, _settings, ops
 from gpu_ewc._backends import formulas
-from gpu_ewc._buffers import Arrays, Buffers, holding
+from gpu_ewc._buffers import Arrays, Buffers, holding, label, reusable
 from gpu_ewc._libraries import wide
 from gpu_ewc._tasks import Penalty
 from gpu_ewc.checkpoint import Checkpointed, Section, require_shapes
@@ -104,6 +104,7 @@ class StreamingEWC(Checkpointed):
         Where g² is not finite F stays as it was, and a gradient of None is skipped.
         """
         structure, library = self._structure, self._library
+        gradients = reusable(gradients) if structure.kind != "array" else gradients
         flat = structure.flatten(gradients, "gradients", False, library)
         scalars = self._lambda, self._alpha, 1 - self._alpha
         self._step((structure.flatten(params, "params"), flat), scalars)
@@ -147,13 +148,18 @@ class StreamingEWC(Checkpointed):
         return Buffers(self._structure, library, arrays)
 
     def _follow(self, params: Buffers) -> None:
-        """Move the state to parameters that have changed their device or their precision."""
-        require_shapes(self._fisher.shapes, params.shapes)
-        dtypes = list(map(wide, params.dtypes, self._fisher.dtypes))
-        self._fisher = self._fisher.moved_beside(params, dtypes)
-        self._held = self._held and self._held.moved_beside(params, dtypes)
-        self._anchor = self._anchor.moved_beside(params)
+        """Fit the state to parameters that have moved, widened, grown or been added."""
+        shapes = params.shapes
+        for key, shape in self._fisher.shapes.items():
+            ops.require_shape(label("params", key), shapes[key], shape, grow=True)
+        self._fisher = self._fisher.laid_over(params.wide_zeros())
+        self._held = self._held and self._held.laid_over(params.wide_zeros())
+        self._anchor = self._anchor.laid_over(params.copy())
+        self._structure = params.structure
         self._bind()
+
+    def _quadratic(self) -> Penalty:
+        return Penalty(self._held or self._fisher, self._anchor, 0.0, False, self._requested)
 
     def on_drift(self, params: Arrays, signal: DriftSignal) -> None:
         """Set the anchor if `signal` is `DriftSignal.DRIFT`."""
@@ -174,8 +180,7 @@ class StreamingEWC(Checkpointed):
         """Each layer's importance, distance from the anchor and share of the penalty."""
         if not self._anchored:
             raise RuntimeError("There is nothing to report before an anchor is set.")
-        penalty = Penalty(self._held or self._fisher, self._anchor, 0.0, False, self._requested)
-        return report_on(penalty, self._structure.flatten(params, "params"), self._lambda)
+        return report_on(self._quadratic(), self._structure.flatten(params, "params"), self._lambda)
 
     def reset(self) -> None:
         """Zero F, θ* and the counter, and unset the anchor."""

@@ -18,7 +18,7 @@ from gpu_ewc.torch.fisher.evaluation import evaluating
 
 __all__ = ["EWCCallback", "generated_batches"]
 
-_FILE, _FOLDER = "ewc.safetensors", "ewc"
+_FILE, _FOLDER, _INACTIVE = "ewc.safetensors", "ewc", "ewc.inactive"
 
 
 def _locals_above(name: str) -> Iterator[Any]:
@@ -26,6 +26,10 @@ def _locals_above(name: str) -> Iterator[Any]:
     frame: Any = sys._getframe(1)
     while frame := frame.f_back:
         yield frame.f_locals.get(name)
+
+
+def _trainer() -> Any:
+    return next(x for x in _locals_above("self") if isinstance(x, Trainer))
 
 
 def _link(source: str | Path, target: str | Path) -> None:
@@ -58,8 +62,7 @@ class EWCCallback(TrainerCallback):
         self._saved: tuple[Path, Any] | None = None  # the copy to link to, and what it holds
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer = next(x for x in _locals_above("self") if isinstance(x, Trainer))
-        ewc, optimizer = self.ewc, kwargs["optimizer"]
+        trainer, ewc, optimizer = _trainer(), self.ewc, kwargs["optimizer"]
         if args.deepspeed:
             raise TypeError("DeepSpeed ZeRO is not supported. Use DDP or FSDP2.")
         distributed.refuse_unsupported(trainer.model_wrapped, optimizer)
@@ -75,16 +78,22 @@ class EWCCallback(TrainerCallback):
             self._attachment = ewc.attach(optimizer)
         # Loggers come before users' callbacks, and would not see the penalty.
         callbacks = trainer.callback_handler.callbacks
-        callbacks.insert(0, callbacks.pop(callbacks.index(self)))
+        callbacks.insert(1, callbacks.pop(callbacks.index(self)))  # after the Trainer's own flow
 
     def _resume(self, checkpoint: Path) -> None:
-        for path in filter(Path.exists, (checkpoint / _FILE, checkpoint / _FOLDER)):
-            return self.ewc.load(path)
-        if not self.ewc.is_active:
+        if (checkpoint / _INACTIVE).exists():
+            return
+        # A kill between the Trainer's save and ours leaves the state beside the checkpoint.
+        places = [checkpoint / _FILE, checkpoint / _FOLDER]
+        places += [checkpoint.parent / f".{path.name}" for path in places]
+        if path := next(filter(Path.exists, places), None):
+            self.ewc.load(path)
+        elif self.ewc.is_active:
+            warnings.warn(
+                f"{checkpoint} holds no EWC state, so the current one stays.", stacklevel=1
+            )
+        else:
             raise ValueError(f"{checkpoint} holds no EWC state. Consolidate or load one first.")
-        return warnings.warn(
-            f"{checkpoint} holds no EWC state, so the current one stays.", stacklevel=1
-        )
 
     def _require_equal_replicas(self, group: Any) -> None:
         own = [float(f.sum(dtype=_model.wide(f))) for f in (self.ewc.fisher or {}).values()]
@@ -100,25 +109,42 @@ class EWCCallback(TrainerCallback):
             penalty = float(self.ewc._value())
             kwargs["logs"]["ewc_penalty"] = state.log_history[-1]["ewc_penalty"] = penalty
 
-    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer = next(x for x in _locals_above("self") if isinstance(x, Trainer))
+    def _write(self, args: Any) -> Path:
+        """Bring the one copy up to date. It lies outside the checkpoints, which get rotated."""
+        trainer = _trainer()
         folder = Path(trainer._get_output_dir(getattr(trainer, "_trial", None)))
-        fingerprint = self.ewc._fingerprint()
-        sharded = bool(self.ewc._shardings)
-        if not (sharded or args.should_save):
-            return
-        # The copy lies outside the checkpoints, which the Trainer deletes as it rotates them.
+        fingerprint, sharded = self.ewc._fingerprint(), bool(self.ewc._shardings)
         copy = folder / f".{_FOLDER if sharded else _FILE}"
-        if self._saved != (copy, fingerprint):
+        if (
+            self.ewc.is_active
+            and (sharded or args.should_save)
+            and self._saved != (copy, fingerprint)
+        ):
+            copy.parent.mkdir(parents=True, exist_ok=True)
             self.ewc.save(copy)
             self._saved = copy, fingerprint
+        return copy
+
+    def on_step_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        if control.should_save:  # The Trainer deletes its older checkpoints before `on_save`.
+            self._write(args)
+
+    on_epoch_end = on_step_end
+
+    def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
+        copy = self._write(args)
+        checkpoint = copy.with_name(f"checkpoint-{state.global_step}")
         with distributed.together(distributed.groups_of(self.ewc._shardings)):
-            if args.should_save:
-                target = folder / f"checkpoint-{state.global_step}" / copy.name[1:]
-                _remove(target)
-                shutil.copytree(copy, target, copy_function=_link) if sharded else _link(
-                    copy, target
-                )
+            if not args.should_save:
+                return
+            for name in _FILE, _FOLDER, _INACTIVE:
+                _remove(checkpoint / name)
+            if not self.ewc.is_active:
+                (checkpoint / _INACTIVE).touch()
+            elif copy.is_dir():
+                shutil.copytree(copy, checkpoint / _FOLDER, copy_function=_link)
+            else:
+                _link(copy, checkpoint / _FILE)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._saved and args.should_save:

@@ -60,6 +60,10 @@ EWC_FORMULA void add_proximal(W params, W& gradients, W fisher, W anchor, W scal
   gradients = proximal(params, gradients, fisher, anchor, scale, strength, rate, decay);
 }
 
+EWC_FORMULA void redamp(W, W& gradients, W fisher, W, W before, W after) {
+  gradients *= (1 + before * fisher) / (1 + after * fisher);
+}
+
 EWC_FORMULA void streaming_proximal(W params, W& gradients, W& fisher, W anchor, W scale,
                                     W strength, W rate, W decay, W alpha, W beta) {
   fisher = moving_average(fisher, gradients, alpha, beta);

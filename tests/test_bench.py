@@ -22,11 +22,13 @@ def test_the_gpu_run_rehearses_on_a_cpu(tmp_path):
 
 def test_a_wrong_contestant_is_not_timed_and_the_run_goes_on(tmp_path):
     def case(answer):
-        return lambda: runner.Case("add", "one", {"ours": lambda: 1.0, "peer": lambda: answer})
+        return lambda: runner.Case(
+            "add", str(answer), {"ours": lambda: 1.0, "peer": lambda: answer}
+        )
 
     results = runner.run({"bad": case(1.1), "good": case(1.0)}, "cpu", tmp_path / "out", True)
-    assert [failure["case"] for failure in results["failures"]] == ["bad"]
-    assert [record["contestant"] for record in results["records"]] == ["ours", "peer"]
+    assert [failure["case"] for failure in results["failures"]] == ["add, 1.1: peer"]
+    assert [record["contestant"] for record in results["records"]] == ["ours", "ours", "peer"]
 
 
 @pytest.mark.parametrize(

@@ -3,6 +3,7 @@ import tracemalloc
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import array_shapes
@@ -268,3 +269,26 @@ def test_plain_numbers_all_the_way():
     ewc.compute_fisher([[1, 2], [3, 4]])
     ewc.consolidate([0, 1])
     assert (ewc.penalty([1, 2]), ewc.gradient([1, 2]).tolist()) == (15, [10, 20])
+
+
+def test_generators_work_in_every_state_and_a_failed_call_moves_nothing():
+    weights = [np.ones(2), np.ones(3)]
+    ewc, loaded = ElasticWeightConsolidation(2.0), ElasticWeightConsolidation(0.0)
+    assert len(ewc.add_gradient(iter(weights), (w.copy() for w in weights))) == 2
+    ewc.set_fisher(iter(weights))
+    ewc.consolidate(0 * w for w in weights)
+    loaded.load_state_dict(ewc.state_dict())
+    with pytest.raises(ValueError, match="shape"):
+        loaded.add_gradient([torch.ones(2), torch.ones(3)], [torch.ones(2), torch.ones(4)])
+    assert loaded.penalty(iter(weights)) == 5
+    assert loaded.gradient(iter(weights))[1].tolist() == [2, 2, 2]
+
+
+def test_tied_arrays_may_be_copies_but_may_not_differ():
+    zeros = np.zeros(2)
+    ewc = ElasticWeightConsolidation(2.0)
+    ewc.set_fisher([zeros + 1] * 2)
+    ewc.consolidate([zeros] * 2)
+    assert ewc.penalty([zeros + 1, zeros + 1]) == 2
+    with pytest.raises(ValueError, match=r"weights\[0\] and weights\[1\] differ"):
+        ewc.penalty([zeros, zeros + 1])

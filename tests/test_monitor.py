@@ -143,3 +143,12 @@ def test_bad_input(kit):
     with pytest.raises(ValueError, match="finite, not nan"):
         monitor.update([0], np.nan)
     assert monitor.detector.count == 0
+
+
+@only("numpy")
+def test_a_manual_anchor_is_not_undone_by_the_alarm_that_follows(kit):
+    monitor, losses = monitor_of(kit, Alarms(325)), stream(0.1, 2)
+    run(kit, monitor, range(320), losses)
+    monitor.ewc.set_anchor([319])
+    assert not drifts(run(kit, monitor, range(320, 640), losses))
+    assert read(monitor.ewc.anchor).item() == 319

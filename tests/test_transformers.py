@@ -158,3 +158,26 @@ def test_generated_text_follows_the_models_distribution(device):  # noqa: F811
     torch.testing.assert_close(counts / 20_000, expected, atol=0.006, rtol=0)
     with pytest.raises(TypeError, match="not a causal language model"):
         generated_batches(hugging_face("bert"))
+
+
+def test_a_kill_just_after_the_trainers_own_save_loses_nothing(tmp_path):
+    class Killed(EWCCallback):
+        def on_save(self, *args, **kwargs):
+            raise KeyboardInterrupt
+
+    model, ewc = protected()
+    settings = {"save_strategy": "steps", "save_steps": 2}
+    with pytest.raises(KeyboardInterrupt):
+        trainer(model, tmp_path, options={"callbacks": [Killed(ewc)]}, **settings).train()
+    empty = EWC(model, 0.0)
+    trainer(model, tmp_path, options={"callbacks": [EWCCallback(empty)]}, **settings).train(True)
+    torch.testing.assert_close(empty.fisher, ewc.fisher)
+
+
+def test_a_checkpoint_from_before_the_first_task_keeps_the_current_state(tmp_path):
+    model, ewc = protected()
+    first = {"callbacks": [EWCCallback(EWC(model, 0.0))]}
+    with pytest.warns(UserWarning, match="protects nothing"):
+        trainer(model, tmp_path, options=first, save_strategy="steps", max_steps=1).train()
+    trainer(model, tmp_path, options={"callbacks": [EWCCallback(ewc)]}).train(True)
+    assert ewc.is_active

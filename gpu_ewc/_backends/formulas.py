@@ -153,6 +153,12 @@ def add_proximal(
     return (proximal(params, gradients, fisher, anchor, scale, strength, rate, decay),)
 
 
+@_formula(4, "gradients")
+def redamp(params: X, gradients: X, fisher: X, anchor: X, before: X, after: X) -> X:
+    """What `proximal` gave at lr·λ = `before`, as it would have been at `after`."""
+    return (gradients * ((one(fisher) + before * fisher) / (one(fisher) + after * fisher)),)
+
+
 # fmt: off
 @_formula(4, "gradients", "fisher")
 def streaming_proximal(params: X, gradients: X, fisher: X, anchor: X,

@@ -33,6 +33,13 @@ def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     return found
 
 
+def aliases(model: nn.Module) -> dict[str, str]:
+    """Each later name of a tied parameter, with its first one."""
+    first: dict[int, str] = {}
+    named = model.named_parameters(remove_duplicate=False)
+    return {name: first[id(p)] for name, p in named if first.setdefault(id(p), name) != name}
+
+
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
     found = {name: p for name, p in named_parameters(model).items() if p.requires_grad}
     if not found:

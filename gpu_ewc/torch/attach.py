@@ -3,7 +3,7 @@
 import abc
 import sys
 import weakref
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from types import FrameType
 from typing import Any, NamedTuple
 
@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from torch.optim import Optimizer
 
 from gpu_ewc import _settings
+from gpu_ewc._tasks import Penalty
 from gpu_ewc.torch import distributed
 from gpu_ewc.torch._model import is_a
 
@@ -25,17 +26,34 @@ class Group(NamedTuple):
     sign: float = 1.0
     rate: float = 0.0
     decay: float = 0.0
+    #: Where the learning rate has just risen: the earlier one, and the optimizer's state.
+    risen: tuple[float, Mapping[Tensor, Any]] | None = None
+
+    def momenta(self, params: list[Tensor]) -> list[Tensor | None]:
+        """The momentum buffers that were damped for a lower rate, and would now overshoot."""
+        state = self.risen[1] if self.risen else {}
+        return [distributed.local(state.get(p, {}).get("momentum_buffer")) for p in params]
+
+    def redamp(self, penalty: Penalty, params: list[Tensor], strength: float) -> None:
+        if self.risen:
+            columns = list(map(distributed.local, params)), self.momenta(params)
+            penalty.passes["redamp"](columns, (self.risen[0] * strength, self.rate * strength))
 
 
 def groups_of(optimizer: Optimizer, proximal: bool) -> list[Group]:
-    return [
-        Group(
-            group["params"],
-            -1.0 if group.get("maximize") else 1.0,
-            *((float(group["lr"]), float(group["weight_decay"])) if proximal else ()),
-        )
-        for group in optimizer.param_groups
-    ]
+    groups = []
+    for settings in optimizer.param_groups:
+        group = Group(settings["params"], -1.0 if settings.get("maximize") else 1.0)
+        if proximal:
+            group = group._replace(
+                rate=float(settings["lr"]), decay=float(settings["weight_decay"])
+            )
+            if settings["momentum"]:  # In the group, the last rate is saved with the optimizer.
+                earlier, settings["ewc_lr"] = settings.get("ewc_lr", group.rate), group.rate
+                if earlier < group.rate:
+                    group = group._replace(risen=(earlier, optimizer.state))
+        groups.append(group)
+    return groups
 
 
 def gradients_of(names: tuple[str, ...], params: list[Tensor]) -> list[Tensor]:
@@ -105,11 +123,25 @@ class Protector(abc.ABC):
         An attached optimizer's next step then does not add it again. Under a `GradScaler`, call
         this after `unscale_`.
         """
-        if not self._attachments:
-            self._protect([Group(list(self._wrapper.parameters()))], None)
-        for optimizer, attachment in list(self._attachments.items()):
-            self._protect(groups_of(optimizer, attachment.proximal), None)
-            attachment.added = True
+        groups: list[Group] = []
+        served: set[int] = set()
+        # Optimizers of earlier tasks may still be alive, so the newest one speaks for a parameter.
+        attachments = list(self._attachments.items())
+        for optimizer, attachment in reversed(attachments):
+            for group in groups_of(optimizer, attachment.proximal):
+                groups.append(
+                    group._replace(params=[p for p in group.params if id(p) not in served])
+                )
+                served.update(map(id, group.params))
+        self._protect(groups or [Group(list(self._wrapper.parameters()))], None)
+        for optimizer, attachment in attachments:
+            gradient = _first_gradient(optimizer)
+            attachment.served = None if gradient is None else weakref.ref(gradient)
+
+
+def _first_gradient(optimizer: Optimizer) -> Tensor | None:
+    gradients = (p.grad for group in optimizer.param_groups for p in group["params"])
+    return next((gradient for gradient in gradients if gradient is not None), None)
 
 
 def require_shared_parameters(model: nn.Module, optimizer: Optimizer) -> None:
@@ -128,8 +160,8 @@ class Attachment:
     def __init__(self, owner: Protector, optimizer: Optimizer, proximal: bool) -> None:
         self._owner, self._optimizer, self.proximal = owner, weakref.ref(optimizer), proximal
         self.hook: torch.utils.hooks.RemovableHandle | None = None
-        #: Whether `add_gradient` has already served the current gradients.
-        self.added = False
+        #: One of the gradients that `add_gradient` has served since the last step.
+        self.served: weakref.ref[Tensor] | None = None
         owner._attachments[optimizer] = self
 
     def remove(self) -> None:
@@ -145,10 +177,10 @@ class Attachment:
     def __exit__(self, *_: object) -> None:
         self.remove()
 
-    def take_turn(self) -> bool:
+    def take_turn(self, optimizer: Optimizer) -> bool:
         """Whether the current gradients still lack the penalty."""
-        due, self.added = not self.added, False
-        return due
+        served, self.served = self.served and self.served(), None
+        return served is None or served is not _first_gradient(optimizer)
 
     def with_penalty(self, loss: Any, optimizer: Optimizer) -> Any:
         if loss is None:
@@ -160,7 +192,7 @@ class Attachment:
         return loss + float(value)
 
     def _add(self, optimizer: Optimizer) -> None:
-        if self.take_turn():
+        if self.take_turn(optimizer):
             require_shared_parameters(self._owner._wrapper, optimizer)
             self._owner._protect(groups_of(optimizer, self.proximal), optimizer)
 

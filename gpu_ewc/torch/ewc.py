@@ -73,6 +73,7 @@ class EWC(Protector, Checkpointed):
         self._view()
         self._shardings: dict[str, Sharding] = {}  # of the state
         self._nonzero: frozenset[str] = frozenset()
+        self._aliases: dict[str, str] = {}  # the other names of tied parameters
         self._revision = 0
 
     def _fingerprint(self) -> tuple[Any, ...]:
@@ -131,7 +132,7 @@ class EWC(Protector, Checkpointed):
         nonzero = task_state.nonzero_names(penalty, shardings)
         if not nonzero:
             raise ValueError("The Fisher is zero everywhere, so it would protect nothing.")
-        core._info = info
+        core._info, self._aliases = info, _model.aliases(self.model)
         self._install(penalty, shardings, nonzero)
 
     def _install(
@@ -172,6 +173,11 @@ class EWC(Protector, Checkpointed):
         if not self.is_active:
             return None
         view = self._view()
+        for alias in self._aliases.keys() & view.parameters.keys():
+            raise ValueError(
+                f"{alias} was tied to {self._aliases[alias]} when it was consolidated, and would "
+                "now be unprotected. Consolidate again."
+            )
 
         def attempt(check: bool) -> T:
             penalty = self._placed(view, check)
@@ -269,9 +275,12 @@ class EWC(Protector, Checkpointed):
         sections: dict[str, Section],
         shardings: dict[str, Sharding],
     ) -> None:
-        sections.pop("new_fisher", None)
+        if "new_fisher" in sections:
+            raise ValueError(
+                "it holds an estimate that was never consolidated, which would be lost."
+            )
         self._core._restore(settings, sections, any_model=True)
-        self._shardings = shardings
+        self._shardings, self._aliases = shardings, _model.aliases(self.model)
         if loaded := self._core._active:
             loaded.grows = True
         if penalty := self._placed(self._view()):

@@ -145,6 +145,7 @@ def view_of(model: nn.Module) -> View:
     if "peft" not in sys.modules:
         return View(parameters, {})
     layers, hidden = {}, set[int]()
+    wrapped = _model.is_a(model, "PeftModel")  # as it still is after merge_and_unload
     for name, module in model.named_modules():
         kind = _kind_of(type(module).__mro__)
         if kind == "PeftModel" and (config := module.active_peft_config).is_prompt_learning:
@@ -156,7 +157,7 @@ def view_of(model: nn.Module) -> View:
             hidden |= {id(p) for p in module.parameters()} - own
         elif kind == "ModulesToSaveWrapper":
             hidden |= _unused_copies(module)
-    if not layers and not hidden:
+    if not (layers or hidden or wrapped):
         return View(parameters, {})
     uses = Counter(id(p) for _, p in model.named_parameters(remove_duplicate=False))
     view = View({}, {})

@@ -28,7 +28,7 @@ class OnlineEWC(Protector, Checkpointed):
     Parameters
     ----------
     model : torch.nn.Module
-        Its trainable parameters are protected. They may be replaced or moved, but not resized.
+        Its trainable parameters are protected. They may be replaced, moved, grown or added.
     ewc_lambda, fisher_alpha, hold_fisher, backend
         As in `gpu_ewc.StreamingEWC`, but the Fisher is held by default.
     detector, snapshot_every
@@ -79,23 +79,21 @@ class OnlineEWC(Protector, Checkpointed):
         self._replicas: list[Any] | None = None
 
     def _weights(self) -> dict[str, nn.Parameter]:
-        """The protected parameters as they are now, with the state moved to meet them."""
+        """The protected parameters, with the state moved and grown to meet them as they are now."""
         core, parameters = self._core, _model.named_parameters(self.model)
+        known = core._structure.all_keys
         try:
-            weights = {name: parameters[name] for name in core._structure.all_keys}
+            weights = {name: parameters.pop(name) for name in known}
         except KeyError as name:
-            raise ValueError(
-                f"The protected parameter {name} has vanished from the model."
-            ) from None
+            raise ValueError(f"The protected parameter {name} has vanished.") from None
+        weights |= {name: p for name, p in parameters.items() if p.requires_grad}
         try:
             core._penalty.check(core._structure.flatten(weights, "params"))
-        except (ops.MovedError, TypeError):
+        except (ValueError, TypeError):
             self._monitor._follow(Buffers.of(weights, "params", ties=True))
         return weights
 
     def _protect(self, groups: list[Group], optimizer: Optimizer | None) -> None:
-        if getattr(optimizer, "found_inf", False):  # A GradScaler is skipping this step.
-            return
         scale = getattr(optimizer, "grad_scale", None)
         scale = 1.0 if scale is None else float(scale)
         core, names = self._core, {id(p): name for name, p in self._weights().items()}
@@ -103,28 +101,37 @@ class OnlineEWC(Protector, Checkpointed):
             self._passes, self._revision = {}, core._revision
             fisher = (core._held or core._fisher).by_key() if core.is_initialized else {}
             self._nonzero = {name for name, f in fisher.items() if not core._held or f.any()}
-        average = core.fisher_alpha, (1 - core.fisher_alpha) / scale**2
+        jobs = []
         for group in groups:
             params = [p for p in group.params if id(p) in names]
             for p in params:
                 if p.grad is None and p.requires_grad and names[id(p)] in self._nonzero:
                     p.grad = torch.zeros_like(p)
-            params = [p for p in params if p.grad is not None]
-            keys, proximal = (
-                tuple(names[id(p)] for p in params),
-                core.is_initialized and group.rate > 0,
-            )
-            if not keys:
-                continue
-            if (keys, proximal) not in self._passes:
-                if len(self._passes) > 64:
-                    self._passes.clear()
-                self._passes[keys, proximal] = core._step_pass(keys, proximal)
-            scalars: tuple[float, ...] = (group.sign * scale * core.ewc_lambda,)
-            if proximal:
-                scalars = group.sign * scale, core.ewc_lambda, group.rate, group.decay
-            self._passes[keys, proximal]((params, gradients_of(keys, params)), scalars + average)
-        core._n_updates += 1
+            if params := [p for p in params if p.grad is not None]:
+                keys = tuple(names[id(p)] for p in params)
+                jobs.append((group, keys, params, gradients_of(keys, params)))
+        skipped = bool(getattr(optimizer, "found_inf", False))  # by a GradScaler
+        for group, keys, params, gradients in jobs:
+            proximal = core.is_initialized and group.rate > 0
+            if proximal and group.risen:
+                group.redamp(core._quadratic().subset(keys), params, core.ewc_lambda)
+            if not skipped:
+                self._step(group, keys, proximal, (params, gradients), scale)
+        core._n_updates += not skipped
+
+    def _step(
+        self, group: Group, keys: tuple[str, ...], proximal: bool, columns: Any, scale: float
+    ) -> None:
+        core = self._core
+        if (keys, proximal) not in self._passes:
+            if len(self._passes) > 64:
+                self._passes.clear()
+            self._passes[keys, proximal] = core._step_pass(keys, proximal)
+        scalars: tuple[float, ...] = (group.sign * scale * core.ewc_lambda,)
+        if proximal:
+            scalars = group.sign * scale, core.ewc_lambda, group.rate, group.decay
+        average = core.fisher_alpha, (1 - core.fisher_alpha) / scale**2
+        self._passes[keys, proximal](columns, scalars + average)
 
     def update(self, value: Tensor | float) -> DriftSignal:
         """Report the latest loss or error, without the penalty. DRIFT means that the anchor moved.
@@ -146,7 +153,6 @@ class OnlineEWC(Protector, Checkpointed):
     def consolidate(self) -> None:
         """Anchor at the current weights, for a task boundary that is known."""
         self._core.set_anchor(self._weights())
-        self._monitor._start_over()
 
     def _value(self) -> float:
         return self.penalty()

@@ -46,18 +46,22 @@ class AdamW(torch.optim.AdamW):
             raise TypeError(f"ewc must be an EWC, not {type(ewc).__name__}. Attach any other kind.")
         options.update(foreach=None, fused=None)
         super().__init__(params, *args, **options)
-        self.ewc = ewc
+        self._ewc = ewc
         self._link()
         if ewc:
             distributed.refuse_unsupported(ewc._wrapper)
             require_shared_parameters(ewc._wrapper, self)
+
+    @property
+    def ewc(self) -> EWC | None:
+        return self._ewc
 
     def _link(self) -> None:
         self._passes: dict[tuple[int, ...], ops.Pass] = {}
         self._attachment = Attachment(self.ewc, self, False) if self.ewc else None
 
     def __getstate__(self) -> dict[str, Any]:
-        return {**super().__getstate__(), "ewc": self.ewc}
+        return {**super().__getstate__(), "_ewc": self._ewc}
 
     def __setstate__(self, state: dict[str, Any]) -> None:
         for group in state["param_groups"]:
@@ -85,7 +89,7 @@ class AdamW(torch.optim.AdamW):
         with torch.no_grad():
             if self._attachment and self.ewc:
                 loss = self._attachment.with_penalty(loss, self)
-                if self._attachment.take_turn() and self.ewc.is_active:
+                if self._attachment.take_turn(self) and self.ewc.is_active:
                     self.ewc._with_terms(self._update)
                     return loss
             self._update(None)

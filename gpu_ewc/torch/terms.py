@@ -83,14 +83,16 @@ class Terms:
             names, params = self.protected(group.params)
             if names:
                 columns = self.locals(params), self.locals(gradients_of(names, params))
-                jobs.append((self.penalty.subset(names).passes, columns, group))
-        for passes, columns, _ in jobs[1:]:  # so that a failure leaves the first group alone
-            passes["add_gradient"].check(*columns)
-        for passes, columns, (_, sign, rate, decay) in jobs:
-            if rate:
-                passes["add_proximal"](columns, (sign, self.strength, rate, decay), scale)
+                jobs.append((self.penalty.subset(names), params, columns, group))
+        for part, _, columns, _ in jobs[1:]:  # so that a failure leaves the first group alone
+            part.passes["add_gradient"].check(*columns)
+        for part, params, columns, group in jobs:
+            if group.rate:
+                scalars = group.sign, self.strength, group.rate, group.decay
+                part.passes["add_proximal"](columns, scalars, scale)
+                group.redamp(part, params, self.strength)
             else:
-                passes["add_gradient"](columns, (sign * self.strength,), scale)
+                part.passes["add_gradient"](columns, (group.sign * self.strength,), scale)
         for name, owners in self.wanted_by(groups):
             layer, fisher = self.view.adapted[name], self.penalty.subset((name,)).fisher.arrays[0]
             factors = layer.factors()
@@ -179,6 +181,8 @@ def _add(
     stiffness = bound * (group.rate * strength)
     extra = pull - stiffness * group.decay * local(parameter)
     gradient.copy_((gradient + multiplier * extra) / (1 + stiffness))
+    if group.risen and (momentum := group.momenta([parameter])[0]) is not None:
+        momentum.mul_((1 + bound * (group.risen[0] * strength)) / (1 + stiffness))
 
 
 class _Differentiable(torch.autograd.Function):

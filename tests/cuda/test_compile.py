@@ -57,6 +57,7 @@ def assert_wide(compiled, variant):
     words = [cuda_source.width(*variant.dtypes) * ITEMSIZE[d] // 16 for d in variant.dtypes]
     unread = {"fisher_step": ("params", "anchor"), "importance": ("params", "anchor")}
     unread |= {"gradient": ("result",), "squared_distance": ("fisher",)}
+    unread["redamp"] = "params", "anchor"
     skipped = unread.get(variant.formula.name, ())
     loads = sum(n for n, column in zip(words, variant.formula.columns) if column not in skipped)
     stores = sum(words[k] for k in variant.formula.writes)

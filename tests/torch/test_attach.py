@@ -5,9 +5,10 @@ import pytest
 import torch
 from torch import nn, optim
 
-from gpu_ewc.torch import EWC
+from gpu_ewc.torch import EWC, OnlineEWC
 
 from ..kits import only
+from ..test_monitor import Alarms
 from .models import Net, mlp
 from .training import Twins, groups, step
 
@@ -202,3 +203,32 @@ def test_sparse_gradients_are_refused_by_name():
     with pytest.raises(TypeError, match=r"0\.weight has a sparse gradient"):
         step(optimizer, t.model(torch.tensor([1])).sum())
     t.assert_equal(rtol=0, atol=0)
+
+
+@on_each_backend
+@pytest.mark.parametrize("online", [False, True])
+@pytest.mark.parametrize("strength", [1e4, 1e9])
+def test_momentum_is_stable_when_the_rate_rises(kit, strength, online):
+    t = Twins(strength, kit.device, torch.float32, **kit.options)
+    optimizer = optim.SGD(t.model.parameters(), 0.1, momentum=0.9)
+    schedule = optim.lr_scheduler.CyclicLR(optimizer, 0, 0.1, 10, cycle_momentum=False)
+    ewc = OnlineEWC(t.model, strength, detector=Alarms()) if online else t.ewc
+    ewc.attach(optimizer)
+    for i in range(120):
+        step(optimizer, t.loss(t.model, i))
+        schedule.step()
+        if online and i == 5:
+            ewc.consolidate()
+    assert t.model[3].bias.sub(ewc.anchor["3.bias"]).abs().max() < 0.01
+
+
+def test_the_explicit_call_serves_each_gradient_once_and_only_those():
+    t = Twins()
+    optimizers = [optim.Adam(t.model.parameters(), 0.0) for _ in range(3)]
+    for optimizer in optimizers:
+        t.ewc.attach(optimizer)
+    (expected,) = torch.autograd.grad(t.penalty(t.twin), t.twin[0].bias)
+    t.ewc.add_gradient()
+    torch.testing.assert_close(t.model[0].bias.grad, expected)
+    step(optimizers[-1], 0 * t.loss(t.model, 0))  # on new gradients
+    torch.testing.assert_close(t.model[0].bias.grad, expected)

@@ -229,3 +229,45 @@ def test_online_consolidates_before_the_change_and_resumes_identically(device, t
     torch.testing.assert_close(first.state_dict(), second.state_dict(), rtol=0, atol=0)
     assert first(x).abs().max() < 0.3  # The penalty has pulled it back to the old task.
     assert resumed.report()[0].importance > 0
+
+
+def test_online_protects_layers_that_grow_or_are_added():
+    t = Twins()
+    ewc = OnlineEWC(t.model, 1.0, detector=Alarms(), snapshot_every=8)
+
+    def train():
+        with ewc.attach(optimizer := optim.Adam(t.model.parameters())):
+            for i in range(20):
+                step(optimizer, loss := t.loss(t.model, i))
+                ewc.update(loss)
+
+    train(), ewc.consolidate(), train()
+    held, before = ewc.held_fisher["3.weight"].clone(), ewc.penalty()
+    grow(t.model)
+    assert ewc.penalty() == pytest.approx(before)
+    assert torch.equal(ewc.held_fisher["3.weight"], nn.functional.pad(held, (0, 0, 0, 2)))
+    train(), ewc.consolidate()
+    assert ewc.held_fisher["3.weight"][3:].any() and ewc.held_fisher["4.weight"].all()
+    t.model[3] = nn.Linear(8, 1).double()
+    with pytest.raises(ValueError, match="not shrink"):
+        ewc.penalty()
+
+
+def test_untying_a_protected_weight_is_an_error_until_it_is_consolidated():
+    model = nn.Sequential(nn.Linear(3, 3), nn.Linear(3, 3))
+    model[1].weight = model[0].weight
+    ewc = EWC(model, 1.0)
+    ewc.consolidate([torch.randn(4, 3)])
+    model[1].weight = nn.Parameter(model[0].weight.detach().clone())
+    with pytest.raises(ValueError, match=r"1\.weight was tied to 0\.weight"):
+        ewc.penalty()
+    ewc.consolidate([torch.randn(4, 3)])
+    assert ewc.penalty() == 0 and "1.weight" in ewc.fisher
+
+
+def test_an_unconsolidated_estimate_is_not_dropped_silently():
+    t, core = Twins(), ElasticWeightConsolidation(1.0)
+    core.set_fisher(t.fisher)
+    with pytest.raises(ValueError, match="never consolidated"):
+        t.ewc.load_state_dict(core.state_dict())
+    assert t.ewc.is_active

@@ -307,6 +307,7 @@ X, Y = torch.ones(4, 6), torch.zeros(4).long()
         (mlp(classes=1), X, {}, "one value for each sample"),
         (mlp(), (X, Y[:, None]), {}, r"targets have shape \(4, 1\)"),
         (mlp().append(nn.Softmax(1)), X, {}, "returns probabilities"),
+        (mlp().append(nn.Softmax(1)).append(nn.ReLU()), X, {}, "returns probabilities"),
         (mlp(), X, {"kind": "empirical"}, "needs labels"),
         (mlp(), (X, Y + 3), {"kind": "empirical"}, "label is 3, but there are 3 classes"),
         (mlp(), (X, Y - 100), {}, "zero everywhere"),
@@ -365,3 +366,69 @@ def test_fisher_from_optimizer():
     expected = (0.64 * squares[0] + 0.8 * squares[1] + squares[2]) / 2.44
     torch.testing.assert_close(fisher["a.weight"], expected.float())
     assert not fisher["spare.weight"].any()
+
+
+def test_ragged_rows_are_traced_anew_in_every_batch():
+    def run(self, inputs):
+        x, n = inputs
+        rows = self.a(x[torch.arange(6) < n[:, None]]).tanh()
+        owners = torch.eye(len(n)).to(rows)[torch.arange(len(n)).repeat_interleave(n)]
+        return owners.T @ rows
+
+    model, (x, y), n = Net(run, a=nn.Linear(5, 3)), data(6, 6, 5), torch.tensor([4, 4, 4, 6, 2, 4])
+    samples = [(lambda m, i=i: m((x[[i]].double(), n[[i]])), y[i]) for i in range(6)]
+    batches = [((x, n), y) for x, n, y in batched(3, x, n, y)]
+    assert_matches(diagonal_fisher(model, batches, kind="empirical"), loop(model, samples))
+
+
+def test_packed_and_time_major_batches():
+    model = Net(lambda s, x: s.b(s.a(x)[1][0]), a=nn.GRU(5, 4), b=nn.Linear(4, 3))
+    x, y = data(3, 4, 5)
+    samples = [(lambda m, i=i: m(x[i, :, None].double()), y[i]) for i in range(3)]
+    expected, packed = loop(model, samples), nn.utils.rnn.pack_sequence(list(x))
+    assert_matches(diagonal_fisher(model, [(packed, y)], kind="empirical"), expected)
+
+    def by_hand(model, batch):
+        return -functional.cross_entropy(model(batch[0]), batch[1], reduction="none")
+
+    assert_matches(
+        diagonal_fisher(model, [(x.transpose(0, 1), y)], log_likelihood=by_hand), expected
+    )
+
+
+def test_a_log_likelihood_that_takes_a_gradient_itself():
+    def residual(model, x):
+        x = x.to(model[0].weight).requires_grad_()
+        return torch.autograd.grad(model(x).sum(), x, create_graph=True)[0].square().sum(1)
+
+    model, x = nn.Sequential(nn.Linear(2, 4), nn.Tanh(), nn.Linear(4, 1)), torch.randn(5, 2)
+    samples = [(lambda m, i=i: residual(m, x[[i]]), None) for i in range(5)]
+    assert_matches(
+        diagonal_fisher(model, [x], log_likelihood=residual), loop(model, samples, "values")
+    )
+
+
+@pytest.mark.parametrize("seed", range(20))
+def test_a_policy_with_two_actions_is_never_refused_by_chance(seed):
+    def policy(model, x):
+        log_p = model(x).log_softmax(1)
+        return log_p.gather(1, log_p.exp().multinomial(1, generator=generator))
+
+    generator = torch.Generator().manual_seed(seed)
+    model = nn.Sequential(nn.Linear(3, 4), nn.PReLU(), nn.Linear(4, 2))
+    assert diagonal_fisher(model, [torch.randn(5, 3)], log_likelihood=policy)["1.weight"] > 0
+
+
+def test_a_cache_goes_back_with_its_length_and_changed_weights_are_refused():
+    def cached(self, x):
+        if x.shape[1] > self.length:
+            self.length, self.table = x.shape[1], torch.ones(x.shape[1], 1)
+        return self.a(x * self.table[: x.shape[1]])
+
+    model = Net(cached, a=nn.Linear(5, 3), length=1)
+    model.register_buffer("table", torch.ones(1, 1))
+    diagonal_fisher(model, [torch.randn(2, 4, 5)])
+    assert (model.length, len(model.table)) == (1, 1)
+    model = Net(lambda s, x: s.a(x + 0 * s.p.detach().mul_(0.5)), a=mlp(), p=torch.ones(()))
+    with pytest.raises(ValueError, match="changed p when it ran"):
+        diagonal_fisher(model, [X])

@@ -119,3 +119,48 @@ def test_other_problem_types_are_refused(problem):
     model.config.problem_type = problem
     with pytest.raises(ValueError, match=f"(?s){problem}.*log_likelihood=log_likelihood"):
         diagonal_fisher(model, [torch.ones(2, 3).long()])
+
+
+class Wrapper(torch.nn.Module):
+    def __init__(self, inner):
+        super().__init__()
+        self.inner = inner
+
+    def forward(self, **kwargs):
+        return self.inner(**kwargs).to_tuple()
+
+
+class LastToken(transformers.GPT2LMHeadModel):
+    def forward(self, input_ids, **kwargs):
+        return super().forward(input_ids, **kwargs).logits[:, -1]
+
+
+def test_a_wrapper_keeps_the_shift_and_the_padding_rules():
+    model, sequences = hugging_face("gpt2"), list(text("gpt2"))
+    batch = collate("gpt2", sequences, "left")
+    del batch["source"]
+    reference = {
+        f"inner.{k}": v for k, v in expected("gpt2", model, sequences, "empirical").items()
+    }
+    assert_matches(diagonal_fisher(Wrapper(model), [batch], kind="empirical"), reference)
+
+
+def test_a_subclass_that_pools_the_last_position():
+    model, sequences = LastToken(hugging_face("gpt2").config), list(text("classifier"))
+    samples = [(lambda m, ids=ids: m(ids[None]), label) for ids, label in sequences]
+    batch = collate("classifier", sequences, "left")
+    assert_matches(diagonal_fisher(model, [batch], kind="empirical"), loop(model, samples))
+
+
+def test_targets_padded_at_the_start():
+    model, sequences = hugging_face("bart"), list(text("bart"))
+    batch = collate("bart", sequences, "left")
+    batch["labels"] = torch.stack([row.roll(5 - n) for row, n in zip(batch["labels"], LENGTHS)])
+    reference = expected("bart", model, sequences, "empirical")
+    assert_matches(diagonal_fisher(model, [batch], kind="empirical"), reference)
+
+
+def test_a_mask_in_the_place_of_targets_is_refused():
+    ids = torch.randint(2, 11, (3, 4))
+    with pytest.raises(ValueError, match="looks like an attention mask"):
+        diagonal_fisher(hugging_face("gpt2"), [(ids, torch.ones_like(ids), ids)])

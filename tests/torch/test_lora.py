@@ -83,6 +83,8 @@ def test_a_base_models_fisher_and_state_fit(tmp_path):
     on_merged = EWC(merged(model), 0.0)
     on_merged.load(tmp_path / "state")
     torch.testing.assert_close(on_merged.penalty(), after.penalty())
+    model.merge_and_unload()
+    torch.testing.assert_close(on_merged.penalty(), after.penalty())
 
 
 @pytest.mark.parametrize("fused", [False, True])

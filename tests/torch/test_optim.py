@@ -129,3 +129,10 @@ def test_a_refused_step_changes_nothing():
         ours.step()
     t.assert_equal(rtol=0, atol=0)
     assert not any(moments["step"] for moments in ours.state.values())
+
+
+def test_gradients_that_are_only_read_may_be_shared_or_expanded():
+    params = [torch.zeros(3, requires_grad=True) for _ in range(2)]
+    params[0].grad = params[1].grad = torch.ones(()).expand(3)
+    AdamW(params, 0.5).step()
+    torch.testing.assert_close(torch.stack(params), torch.full((2, 3), -0.5))

@@ -113,7 +113,7 @@ def diagonal_fisher(
     model = _model.unwrap(model)
     distributed.reshard(model)
     targets = _model.trainable(model) if parameters is None else dict(parameters)
-    objective = Objective(model, kind, log_likelihood, generator)
+    objective = Objective(model, kind, log_likelihood, generator, max_samples is None)
     bar = tqdm(batches, "Fisher", leave=False, unit="batch", delay=3, disable=not progress)
     with bar, evaluating(model, targets.values()):
         data = limited(bar, next(model.parameters()).device, max_samples)

@@ -8,12 +8,15 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor
+from torch.nn.utils.rnn import PackedSequence
 
 _SCALARS = str, bytes, int, float
 
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
     """A copy of the containers in `batch`, with `function` applied to all else in them."""
+    if isinstance(batch, PackedSequence):
+        return function(batch)
     if isinstance(batch, Mapping):
         mapping = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
         for key, item in batch.items():
@@ -41,11 +44,32 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return map_leaves(move, batch)
 
 
-def size_of(batch: Any) -> int | None:
-    """The length of the first tensor, or None where there is none to see."""
+def _leaves(batch: Any) -> list[Any]:
     leaves: list[Any] = []
     map_leaves(leaves.append, batch)
+    return leaves
+
+
+def size_of(batch: Any) -> int | None:
+    """The length of the first tensor, or None where the batch cannot be sliced."""
+    leaves = _leaves(batch)
+    if any(isinstance(leaf, PackedSequence) for leaf in leaves):
+        return None
     return next((len(x) for x in leaves if isinstance(x, Tensor) and x.ndim), None)
+
+
+def lengths(batch: Any) -> set[int]:
+    """Everything that could be the number of samples."""
+    tensors = [leaf for leaf in _leaves(batch) if isinstance(leaf, Tensor)]
+    parts = (
+        batch.values()
+        if isinstance(batch, Mapping)
+        else batch
+        if isinstance(batch, list | tuple)
+        else ()
+    )
+    lists = {len(part) for part in (batch, *parts) if isinstance(part, list)}
+    return lists | {n for tensor in tensors for n in tensor.shape[: max(1, tensor.ndim - 1)][:2]}
 
 
 def take(batch: Any, rows: list[int]) -> Any:
@@ -69,7 +93,7 @@ def limited(batches: Iterable[Any], device: torch.device, most: int | None) -> I
         size = size_of(batch)
         if most is not None:
             if size is None:
-                raise TypeError(f"max_samples cannot count a {type(batch).__name__}: no tensors.")
+                raise TypeError(f"max_samples cannot cut up this {type(batch).__name__}.")
             batch = take(batch, list(range(most))) if size > most else batch
             most -= size
         if size != 0:

@@ -14,7 +14,7 @@ from gpu_ewc.torch.fisher.independence import Independence, precision_of
 from gpu_ewc.torch.fisher.likelihood import Directions
 from gpu_ewc.torch.fisher.objective import PER_SAMPLE, Objective
 from gpu_ewc.torch.fisher.ownership import Graph, Placement, Watermark
-from gpu_ewc.torch.fisher.taps import Tapped, Watcher
+from gpu_ewc.torch.fisher.taps import NestedGradientError, Tapped, Watcher
 from gpu_ewc.torch.fisher.terms import Outer, Term
 from gpu_ewc.torch.fisher.totals import Totals
 
@@ -86,7 +86,10 @@ class _Backward:
                 marks.get(key), ownership.magnitudes(delta, tapped.rows)
             )
             self.placements[key] = placement
-            self.conclusive &= sure
+            # Rows that are merged with the samples' may be divided up anew in each batch, as ragged
+            # sequences are, unless the model itself views them as one block for each sample.
+            merged = placement and delta.shape[tapped.rows[placement.axis]] != samples
+            self.conclusive &= sure and (not merged or id(tapped) in self._graph.regrouped)
         placement = ownership.FIRST if samples == 1 else placement
         rows = [delta.shape[axis] for axis in tapped.rows]
         if factors := placement and placement.factors(rows, samples):
@@ -135,7 +138,7 @@ class Estimator:
         self._objective, self._parameters = objective, parameters
         device = next(objective.model.parameters()).device
         self._precision = precision_of(objective.model, device)
-        self._independence = Independence(objective.model, objective.forward, device)
+        self._independence = Independence(objective, device)
         self._watcher = Watcher(parameters)
         self._proofs: dict[Any, _Proof] = {}
         self._can_split: bool | None = None
@@ -146,11 +149,15 @@ class Estimator:
 
     def run(self, data: Iterable[Any]) -> None:
         for batch in data:
-            self._add(batch)
+            batch = self._objective.read(batch)
+            try:
+                self._add(batch)
+            except NestedGradientError:  # Taps would hide the second-order terms.
+                self._watcher = Watcher({})
+                self._add(batch)
 
     def _add(self, batch: Any) -> None:
         objective = self._objective
-        batch = objective.read(batch)
         with self._watcher.watching():
             output = objective.checked(batch, objective.forward(batch))
             directions = objective.directions(batch, output)
@@ -158,7 +165,7 @@ class Estimator:
             slow = self._add_fast(output, graph, directions) if directions.passes else set()
         output = output.detach()
         if self._can_split is None and len(output) > 1:
-            self._can_split = self._independence.can_split(batch, output, bool(objective.custom))
+            self._can_split = self._independence.can_split(batch, output)
         if slow:
             names = [name for name in self._parameters if name in slow]
             self._add_slow(batch, output, directions, names, graph.reentrant)
@@ -244,6 +251,5 @@ class Estimator:
             output = self._objective.forward(batches.take(batch, [i])).view(1, *together.shape[1:])
         except (RuntimeError, IndexError, ValueError):  # Some models cannot run one sample.
             return None
-        if not self._independence.agree(output, together[i : i + 1]):
-            raise self._independence.refusal()
-        return output
+        self._can_split = self._independence.confirm(output, batch, together, [i])
+        return output if self._can_split else None

@@ -19,14 +19,21 @@ def set_for_now(stack: contextlib.ExitStack, target: Any, name: str, value: Any)
 
 
 def _keep_buffers(stack: contextlib.ExitStack, module: nn.Module) -> None:
-    def restore(name: str, buffer: torch.Tensor, values: torch.Tensor) -> None:
-        module._buffers[name] = buffer
-        if not torch.equal(buffer, values):
-            buffer.detach().resize_as_(values).copy_(values)
+    buffers = {name: b for name, b in module._buffers.items() if b is not None}
+    plain = {name: x for name, x in vars(module).items() if isinstance(x, int | float)}
+    dense = [b for b in buffers.values() if b.layout is torch.strided and not b.is_inference()]
+    copies = [buffer.detach().clone() for buffer in dense]
 
-    for name, buffer in module.named_buffers(recurse=False):
-        if buffer.layout is torch.strided and not buffer.is_inference():
-            stack.callback(restore, name, buffer, buffer.detach().clone())
+    def restore() -> None:
+        changed = [(b, copy) for b, copy in zip(dense, copies) if not torch.equal(b, copy)]
+        for buffer, copy in changed:
+            buffer.detach().resize_as_(copy).copy_(copy)
+        if changed or any(module._buffers.get(name) is not b for name, b in buffers.items()):
+            module._buffers.update(buffers)
+            vars(module).update(plain)  # A cache's length goes back together with the cache.
+
+    if buffers:
+        stack.callback(restore)
 
 
 def _keep_checkpointing(stack: contextlib.ExitStack, layer: nn.Module) -> None:
@@ -59,9 +66,9 @@ def evaluating(
             if parameter.requires_grad:
                 set_for_now(stack, parameter, "grad", None)
         for module in model.modules():
+            _keep_buffers(stack, module)
             # The flag is set directly, because some models override train() to keep dropout on.
             set_for_now(stack, module, "training", False)
-            _keep_buffers(stack, module)
             if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode.
                 set_for_now(stack, module, "dropout", 0.0)
                 module.training = True
@@ -71,4 +78,13 @@ def evaluating(
                 and module.gradient_checkpointing
             ):
                 _keep_checkpointing(stack, module)
+        # An embedding with max_norm changes its weights in every forward pass, and means to.
+        free = {id(m.weight) for m in model.modules() if getattr(m, "max_norm", None) is not None}
+        versions = [(n, p, p._version) for n, p in model.named_parameters() if id(p) not in free]
         yield
+        for name, parameter, version in versions:
+            if parameter._version != version:
+                raise ValueError(
+                    f"The model changed {name} when it ran in eval mode, so the estimate does not "
+                    "fit the weights that are trained. For RWKV, set config.rescale_every = 0."
+                )

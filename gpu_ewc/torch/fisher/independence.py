@@ -1,15 +1,14 @@
 """Checking that a model's samples do not affect each other."""
 
 import contextlib
-from collections.abc import Callable
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from gpu_ewc.torch._model import is_a
 from gpu_ewc.torch.fisher import batches
-
-Forward = Callable[[Any], Tensor]
+from gpu_ewc.torch.fisher.objective import Objective
 
 
 def precision_of(model: nn.Module, device: torch.device) -> torch.dtype:
@@ -23,8 +22,9 @@ def precision_of(model: nn.Module, device: torch.device) -> torch.dtype:
 class Independence:
     """Runs a few samples in other company, and compares."""
 
-    def __init__(self, model: nn.Module, forward: Forward, device: torch.device) -> None:
-        self._model, self._forward, self._device = model, forward, device
+    def __init__(self, objective: Objective, device: torch.device) -> None:
+        model, self._may_be_random = objective.model, bool(objective.custom)
+        self._model, self._forward, self._device = model, objective.forward, device
         coarse = precision_of(model, device).itemsize == 2
         # Batches of one shape run the same kernels, and those of another may not (TF32, on a GPU).
         self._tight = 3e-2 if coarse else 1e-4
@@ -38,30 +38,42 @@ class Independence:
                 torch.cuda.default_generators[device.index].manual_seed(seed)
             return self._forward(batches.take(batch, rows)).detach()
 
-    def can_split(self, batch: Any, output: Tensor, may_be_random: bool) -> bool:
+    def can_split(self, batch: Any, output: Tensor) -> bool:
         """Whether samples can be run alone. Raises if they affect each other."""
         last = len(output) - 1
         try:
             mixed, alike = self._run(batch, [last, 0, last]), self._run(batch, [0, 0, 0])
+            sliced = mixed.shape == alike.shape == (3, *output.shape[1:])
         except Exception:  # The model works on the whole batch, so it is our slicing that fails.
-            return False
-        if not mixed.shape == alike.shape == (3, *output.shape[1:]):
+            sliced = False
+        if not sliced or batches.size_of(batch) != len(output):
+            for name, module in self._model.named_modules():
+                if is_a(module, "_BatchNorm") and module.running_mean is None:
+                    raise self._refusal(f"{name} ({type(module).__name__})")
             return False
         if _differ(mixed[1], alike[1], self._tight, 0.01):
-            raise self.refusal(self._culprit(batch, last))
-        if self.agree(mixed, output[[last, 0, last]]):
-            return True
-        if not _differ(mixed, self._run(batch, [last, 0, last], seed=1), self._tight, 0.01):
-            raise self.refusal()
-        if may_be_random:
+            self.explain(batch, output)
             return False
-        raise ValueError(
-            "The model's output is random even in eval mode, which would inflate the Fisher. "
-            "Look for a call such as dropout(x) that lacks training=self.training."
-        )
+        return self.confirm(mixed, batch, output, [last, 0, last])
 
-    def agree(self, alone: Tensor, together: Tensor) -> bool:
-        return not _differ(alone, together, self._loose, 1.0)
+    def confirm(self, apart: Tensor, batch: Any, output: Tensor, rows: list[int]) -> bool:
+        """Whether these rows came out as in the whole batch. Raises unless chance explains it."""
+        if _differ(apart, output[rows], self._loose, 1.0):
+            self.explain(batch, output)
+            return False
+        return True
+
+    def explain(self, batch: Any, output: Tensor) -> None:
+        """A sample's output has changed. Raise, unless the user's own function draws at random."""
+        everything = list(range(len(output)))
+        again = (self._run(batch, everything, seed) for seed in range(1, 9))
+        if not any(_differ(other, output, self._tight, 0.01) for other in again):
+            raise self._refusal(self._culprit(batch, len(output) - 1))
+        if not self._may_be_random:
+            raise ValueError(
+                "The model's output is random even in eval mode, which would inflate the Fisher. "
+                "Look for a call such as dropout(x) that lacks training=self.training."
+            )
 
     def _culprit(self, batch: Any, last: int) -> str | None:
         """The first module whose output for the middle sample depends on its neighbours."""
@@ -81,7 +93,7 @@ class Independence:
         pairs = ((name, a, b) for (name, a), (_, b) in zip(*runs) if a.shape == b.shape)
         return next((name for name, a, b in pairs if _differ(a, b, self._tight, 0.01)), None)
 
-    def refusal(self, culprit: str | None = None) -> ValueError:
+    def _refusal(self, culprit: str | None) -> ValueError:
         where = f" It first shows in the output of {culprit}." if culprit else ""
         return ValueError(
             "The samples of a batch affect each other, so none has a gradient of its own: a "

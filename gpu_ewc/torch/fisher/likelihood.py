@@ -7,7 +7,8 @@ import torch
 from torch import Tensor
 
 from gpu_ewc.torch._model import wide
-from gpu_ewc.torch.fisher.examples import IGNORED, Example, not_logits
+from gpu_ewc.torch.fisher.examples import not_logits
+from gpu_ewc.torch.fisher.padding import IGNORED, Example
 
 KINDS = "auto", "exact", "sampled", "empirical"
 #: In positions × classes for one sample. The exact Fisher takes about that many backward passes.
@@ -33,12 +34,15 @@ def _counted(logits: Tensor, example: Example) -> Tensor | None:
     if len(shape) < 2 or shape[-1] == 1:
         value = "-binary_cross_entropy_with_logits(model(x).flatten(), y.float(), reduction='none')"
         raise not_logits(f"The output has shape {shape}, with one value for each sample", value)
-    if type(logits.grad_fn).__name__.startswith(("Softmax", "Sigmoid")):
-        raise not_logits("The model returns probabilities", "model(x).gather(1, y[:, None]).log()")
     counted = example.counted
-    counted = (
-        counted.to(logits.device) if counted is not None and counted.shape == shape[:-1] else None
-    )
+    if counted is not None and counted.shape != shape[:-1]:
+        if len(shape) > 2 and labels is None and not counted.all():
+            raise ValueError(
+                f"The mask has shape {tuple(counted.shape)} but the logits have {shape}, so "
+                "nothing says which of them are padding. Add labels, with -100 there."
+            )
+        counted = None
+    counted = None if counted is None else counted.to(logits.device)
     if labels is None:
         return counted
     if labels.shape != shape[:-1]:
@@ -51,6 +55,14 @@ def _counted(logits: Tensor, example: Example) -> Tensor | None:
         return counted
     wanted = labels.to(logits.device) != IGNORED
     return wanted if counted is None else counted & wanted
+
+
+def refuse_probabilities(output: Tensor) -> None:
+    rows = output.detach().reshape(-1, output.shape[-1])[:64].float()
+    distributions = bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 1e-2).all())
+    squashed = type(output.grad_fn).__name__.startswith(("Softmax", "Sigmoid"))
+    if squashed or (distributions and len(rows) > 2):
+        raise not_logits("The model returns probabilities", "model(x).gather(1, y[:, None]).log()")
 
 
 def of_logits(

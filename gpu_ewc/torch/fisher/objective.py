@@ -21,9 +21,11 @@ class Objective:
         kind: str,
         log_likelihood: LogLikelihood | None,
         generator: torch.Generator | None,
+        may_regroup: bool = False,
     ) -> None:
         self.model, self.custom = model, log_likelihood
         self._kind, self._generator = kind, generator
+        self.may_regroup, self._first = may_regroup, True
         self._reader = None if log_likelihood else Reader(model)
 
     def read(self, batch: Any) -> Any:
@@ -40,8 +42,12 @@ class Objective:
 
     def checked(self, batch: Any, output: Tensor) -> Tensor:
         """The output with one row for each sample, and a graph."""
-        size = batches.size_of(batch)
-        size = (len(output) if output.ndim else 0) if size is None else size
+        size, rows = batches.size_of(batch), len(output) if output.ndim else 0
+        # The samples may lie along another axis, as in time-major input, if nothing slices them.
+        if size is None or (
+            self.custom and self.may_regroup and rows > 1 and rows in batches.lengths(batch)
+        ):
+            size = rows
         if size == 1 and output.ndim == (0 if self.custom else 1) and output.shape != (1,):
             output = output[None]  # The model squeezed the sample's axis away.
         if output.shape[:1] != (size,) or (self.custom and output.numel() != size):
@@ -62,4 +68,8 @@ class Objective:
     def directions(self, batch: Any, output: Tensor) -> Directions:
         if self.custom:
             return likelihood.of_values(output)
-        return likelihood.of_logits(output, batch, self._kind, self._generator)
+        directions = likelihood.of_logits(output, batch, self._kind, self._generator)
+        if self._first:
+            likelihood.refuse_probabilities(output)
+        self._first = False
+        return directions

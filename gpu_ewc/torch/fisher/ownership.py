@@ -8,7 +8,7 @@ sample's factor. A row that is shared, mixed or out of place does not, and the t
 import math
 import re
 from collections.abc import Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
@@ -31,6 +31,8 @@ class Graph(NamedTuple):
     steady: bool
     #: Reentrant checkpointing hides part of the graph, and works only with `backward`.
     reentrant: bool
+    #: The taps, by id, whose output is at once viewed with an axis of the samples' length.
+    regrouped: set[int]
 
     @classmethod
     def of(cls, output: Tensor) -> "Graph":
@@ -46,7 +48,14 @@ class Graph(NamedTuple):
                 leaves.add(id(node.variable))  # type: ignore[union-attr]
             elif steady:
                 steady = _is_steady(node, name)
-        return cls(hash(names), leaves, steady, "CheckpointFunctionBackward" in names)
+        views: list[Any] = [node for node, name in zip(nodes, names) if "ViewBackward" in name]
+        regrouped = {
+            id(parent.tapped)
+            for view in views
+            if hasattr(parent := view.next_functions[0][0], "tapped")
+            and len(output) in view._input_metadata[0].shape[:-1]
+        }
+        return cls(hash(names), leaves, steady, "CheckpointFunctionBackward" in names, regrouped)
 
 
 def _is_steady(node: object, name: str) -> bool:

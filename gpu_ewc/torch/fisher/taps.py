@@ -26,6 +26,10 @@ class Tapped(NamedTuple):
     rows: list[int]
 
 
+class NestedGradientError(RuntimeError):
+    """The forward pass takes a gradient of its own."""
+
+
 class _Tap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, token: Tensor, details: tuple[Any, ...]) -> Tensor:
@@ -39,11 +43,18 @@ class _Tap(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, delta: Tensor | None) -> tuple[Tensor | None, None, None]:
+        if ctx.watcher.listener is None:
+            raise NestedGradientError
         if delta is not None:
             (saved,) = ctx.saved_tensors
             with no_autocast():
                 ctx.watcher.listener(ctx.tapped, delta, saved)
         return delta, None, None
+
+
+def _as_plain(tensor: Tensor, protocol: Any) -> Any:
+    with torch._C.DisableTorchFunctionSubclass():
+        return tensor.detach().__reduce_ex__(protocol)
 
 
 class Watcher:
@@ -66,7 +77,7 @@ class Watcher:
 
         members = {"__torch_function__": classmethod(intercept)}
         self._parameter_class = type("Parameter", (nn.Parameter,), members)
-        self._tensor_class = type("Tensor", (Tensor,), members)
+        self._tensor_class = type("Tensor", (Tensor,), members | {"__reduce_ex__": _as_plain})
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
@@ -97,7 +108,7 @@ class Watcher:
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         site = None
-        if rule := rules.RULES.get(function):
+        if (rule := rules.RULES.get(function)) and not torch._C._are_functorch_transforms_active():
             with contextlib.suppress(TypeError):  # The call has options that the rule lacks.
                 site = rule(self._watched, *args, **kwargs)
         if site:
@@ -122,6 +133,8 @@ class Watcher:
         self.counts.update(name for name, _ in tapped.makers)
         self.shapes.append(tuple(output.shape[axis] for axis in rows))
         saved = None if site.saved is None else site.saved.detach()
+        if saved is not None and site.rule in ("linear", "convolution"):
+            saved = saved.to(output.dtype)  # as autocast has, which leaves the input free to change
         details = self, tapped, saved, function is Tensor.add_
         output = _Tap.apply(output, self.token, details)  # type: ignore[no-untyped-call]
         if function is functional.embedding:
