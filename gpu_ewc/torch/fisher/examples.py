@@ -41,7 +41,8 @@ def _arguments(model: nn.Module) -> tuple[list[str], bool]:
     """The names that `forward` takes, its base classes' included if it passes **kwargs on."""
     names: list[str] = []
     bases: list[Any] = [vars(base).get("forward") for base in type(model).__mro__]
-    for index, forward in enumerate([model.forward, *(f for f in bases if inspect.isfunction(f))]):
+    forwards: list[Any] = [model.forward, *filter(inspect.isfunction, bases)]
+    for index, forward in enumerate(forwards):
         with contextlib.suppress(ValueError):  # A traced model has no signature.
             found = list(inspect.signature(forward).parameters.values())[bool(index) :]
             names += [p.name for p in found if p.kind not in (p.VAR_KEYWORD, p.VAR_POSITIONAL)]
