@@ -8,7 +8,7 @@ import sys
 from . import gpu, runner
 
 TIMINGS = "core", "fisher", "optimizer", "sweep"
-EXPERIMENTS = "split-mnist", "permuted-mnist", "drift", "frontier"
+EXPERIMENTS = "split-mnist", "split-mnist-time", "permuted-mnist", "drift", "frontier"
 
 
 def main():

@@ -95,11 +95,10 @@ def split_mnist():
             f"exact Fisher, λ = {strength:g}" if strength else "no EWC",
             mean_and_error(runs, "accuracy"),
             "99.12 ± 0.16" if strength else "85.41 ± 0.88",
-            duration(np.mean([run["seconds"] for run in runs])),
         ]
         for (strength,), runs in grouped(load("split-mnist-cpu")["runs"], "strength").items()
     ]
-    return table(["", "Accuracy (%)", "Published", "Time of a run"], rows)
+    return table(["", "Accuracy (%)", "Published"], rows)
 
 
 def permuted_mnist():

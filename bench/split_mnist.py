@@ -25,7 +25,7 @@ class Heads(nn.Module):
         return self.heads[self.task](self.body(x))
 
 
-def run(path, steps, seed, strength, kind="exact"):
+def run(path, steps, seed, strength):
     def only(x, y, pair):
         chosen = torch.isin(y, pair)
         return x[chosen], (y[chosen] == pair[1]).long()
@@ -44,7 +44,7 @@ def run(path, steps, seed, strength, kind="exact"):
             cross_entropy(model(x[rows]), y[rows]).backward()
             optimizer.step()
         if strength:
-            ewc.consolidate(zip(x.split(512), y.split(512)), kind=kind, progress=False)
+            ewc.consolidate(zip(x.split(512), y.split(512)), kind="exact", progress=False)
     seconds, accuracies = time.perf_counter() - start, []
     for model.task, (_, test) in enumerate(tasks):
         accuracies.append(mnist.accuracy(model, *test))
@@ -56,7 +56,5 @@ def main(path, device, quick):
     tuning = [{"seed": s, "strength": x} for s in (100, 101) for x in (1e4, 1e5, 1e6)]
     tuning = mnist.in_parallel(one, tuning[: 1 if quick else None])
     strength = mnist.best(tuning, "strength")
-    # In turns and alone on the machine, because these runs are also the timing.
-    seeds = range(1 if quick else 5)
-    runs = [{"seed": s, "strength": x} | one(s, x) for s in seeds for x in (0, strength)]
-    return {"tuning": tuning, "runs": runs}
+    jobs = [{"seed": s, "strength": x} for s in range(1 if quick else 5) for x in (0, strength)]
+    return {"tuning": tuning, "runs": mnist.in_parallel(one, jobs)}

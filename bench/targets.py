@@ -56,16 +56,14 @@ def _core(cases):
 
 
 def _fisher(cases):
-    memory = 0
     for (operation, name), case in cases.items():
         if operation != "exact Fisher" and name not in ("CNN", "ViT-Tiny"):
             time, bound = _ratio(case, OURS, "plain gradient"), 1.5 if "ResNet" in name else 1.2
             yield _row(f"`{operation}`, {name}: time against a plain gradient", time, "≤", bound)
-            if (
-                allowed := case["plain gradient"]["peak_extra_bytes"] + case[OURS]["fisher_bytes"]
-            ) > 1e8:
-                memory = max(memory, case[OURS]["peak_extra_bytes"] / allowed)
-    yield _row("Peak memory against a plain gradient plus F, the largest", memory, "≤", 1.15)
+    for name, case in {name: c for (o, name), c in cases.items() if o != "exact Fisher"}.items():
+        allowed = case["plain gradient"]["peak_extra_bytes"] + case[OURS]["fisher_bytes"]
+        memory = case[OURS]["peak_extra_bytes"] / allowed
+        yield _row(f"Fisher, {name}: memory against a plain gradient plus F", memory, "≤", 1.15)
     yield from _faster(cases, ("empirical Fisher", GPT2), vmap=2, Opacus=2, persampleloop=2)
     yield from _faster(cases, ("empirical Fisher", "MLP, batch 512"), persampleloop=10)
     for kind, bound in ("empirical", 1), ("exact", 2):
@@ -94,7 +92,8 @@ def _experiments(load):
     runs = load("split-mnist-cpu")["runs"]
     strength = max(run["strength"] for run in runs)
     yield _row("Split MNIST, accuracy", _mean(runs, "accuracy", strength=strength), "≥", 99.1, "%")
-    time = _mean(runs, "seconds", strength=strength) / _mean(runs, "seconds", strength=0)
+    runs = load("split-mnist-time-cpu")["runs"]
+    time = _mean(runs, "seconds", strength=1e5) / _mean(runs, "seconds", strength=0)
     yield _row("Split MNIST, time against no EWC", time, "≤", 1.15)
     runs = [run for run in load("permuted-mnist-cpu")["runs"] if run["optimizer"] == "SGD"]
     broken = sum(not run["finite"] for run in runs)

@@ -1,7 +1,7 @@
 // A formula over many dense tensors in one launch, or over one strided tensor.
 // Besides the macros of visit.cuh, the launcher defines EWC_THREADS, EWC_CHUNK, EWC_ROWS,
-// EWC_AXES and EWC_SCALARS. Descriptions arrive by value, so a step copies nothing to the device
-// and a CUDA graph can record it.
+// EWC_AXES, EWC_SCALARS and EWC_RESIDENT (the blocks that must fit on one multiprocessor).
+// Descriptions arrive by value, so a step copies nothing to the device and a graph can record it.
 #include "visit.cuh"
 
 namespace ewc {
@@ -39,7 +39,7 @@ EWC_INLINE void finish(double sum, double* parts) {
 
 }  // namespace ewc
 
-extern "C" __global__ void __launch_bounds__(EWC_THREADS, 4)
+extern "C" __global__ void __launch_bounds__(EWC_THREADS, EWC_RESIDENT)
 ewc_dense(const ewc::Table table, ewc::i64 count, ewc::Scalars scalars, const double* factor,
           double* parts) {
   using namespace ewc;
@@ -74,7 +74,7 @@ ewc_dense(const ewc::Table table, ewc::i64 count, ewc::Scalars scalars, const do
   finish(sum, parts);
 }
 
-extern "C" __global__ void __launch_bounds__(EWC_THREADS, 4)
+extern "C" __global__ void __launch_bounds__(EWC_THREADS, EWC_RESIDENT)
 ewc_strided(const ewc::View view, ewc::i64 count, ewc::Scalars scalars, const double* factor,
             double* parts) {
   using namespace ewc;

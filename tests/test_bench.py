@@ -3,9 +3,10 @@
 import json
 import sys
 
+import numpy as np
 import pytest
 
-from bench import gpu, runner
+from bench import drift, gpu, mnist, permuted_mnist, report, runner, split_mnist, split_mnist_time
 
 from .processes import python
 
@@ -37,3 +38,17 @@ def test_a_wrong_contestant_is_not_timed_and_the_run_goes_on(tmp_path):
 )
 def test_a_stage_reports_trouble(code, seconds, status):
     assert gpu.stage("stage", [sys.executable, "-c", code], seconds)["status"] == status
+
+
+@pytest.mark.parametrize("module", [split_mnist_time, permuted_mnist, drift, split_mnist])
+def test_the_mnist_experiments_run(module, tmp_path, monkeypatch, rng):
+    images, labels = rng.integers(256, size=(100, 28, 28), dtype=np.uint8), np.arange(100) % 10
+    np.savez(tmp_path / "mnist.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
+    monkeypatch.setattr(mnist, "in_parallel", lambda f, jobs: [job | f(**job) for job in jobs])
+    runs = module.main(tmp_path / "mnist.npz", "cpu", quick=True)["runs"]
+    assert len(runs) > 1 and all(0 <= run["accuracy"] <= 100 for run in runs)
+
+
+@pytest.mark.parametrize("page", report.pages(), ids=lambda page: page.name)
+def test_the_docs_show_the_committed_results(page):
+    assert report.filled(page) == page.read_text("utf-8"), "run: python -m bench report"

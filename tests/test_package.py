@@ -53,7 +53,9 @@ def test_docstring_examples():
 
 
 PAGES = [
-    p for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))] if "```python" in p.read_text()
+    p
+    for p in [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
+    if "```python" in p.read_text("utf-8")
 ]
 
 
@@ -61,7 +63,7 @@ PAGES = [
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     namespace = {}
-    for snippet in re.findall(r"```python\n(.*?)```", page.read_text(), re.DOTALL):
+    for snippet in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(snippet, str(page), "exec"), namespace)
 
 
@@ -76,6 +78,8 @@ def test_an_installed_wheel_runs_the_quick_start_and_finds_its_kernels(tmp_path)
     for shipped, original in ("gpu_ewc/_kernels", "kernels"), ("gpu_ewc", "gpu_ewc"):
         for path in (source / original).rglob("*.*"):
             assert (site / shipped / path.relative_to(source / original)).exists()
-    snippets = re.findall(r"```python\n(.*?)```", (ROOT / "README.md").read_text(), re.DOTALL)
+    snippets = re.findall(
+        r"```python\n(.*?)```", (ROOT / "README.md").read_text("utf-8"), re.DOTALL
+    )
     code = "".join(snippets) + "from gpu_ewc._backends import cuda_source as s; print(s.FOLDER)"
     assert str(site) in python("-c", code, cwd=site, PYTHONPATH="").stdout

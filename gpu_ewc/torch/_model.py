@@ -25,11 +25,21 @@ def unwrap(model: nn.Module) -> nn.Module:
 
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Every parameter once, under the name that it has without wrappers."""
-    found = {}
-    for name, parameter in model.named_parameters():
-        for wrapper in _WRAPPER_NAMES:
-            name = name.replace(f"{wrapper}.", "")
-        found[name] = parameter
+    # Every step calls this, and it takes a third of the time of `model.named_parameters()`.
+    found: dict[str, nn.Parameter] = {}
+    seen: set[int] = set()
+
+    def visit(module: Any, prefix: str) -> None:
+        seen.add(id(module))
+        for key, parameter in module._parameters.items():
+            if parameter is not None and id(parameter) not in seen:
+                seen.add(id(parameter))
+                found[prefix + key] = parameter
+        for key, child in module._modules.items():
+            if child is not None and id(child) not in seen:
+                visit(child, prefix if key in _WRAPPER_NAMES else f"{prefix}{key}.")
+
+    visit(model, "")
     return found
 
 

@@ -133,7 +133,7 @@ class AdamW(torch.optim.AdamW):
         for run, columns, scalars in jobs:
             run(columns, scalars)
         if steps:
-            torch._foreach_add_(steps, 1)
+            torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
 
     def _moments(self, parameter: Tensor) -> dict[str, Tensor]:
         moments: dict[str, Tensor] = self.state[parameter]
