@@ -2,8 +2,10 @@
 
 import argparse
 import importlib
+import json
 import os
 import sys
+from pathlib import Path
 
 from . import gpu, runner
 
@@ -33,7 +35,10 @@ def main():
     if args.command in EXPERIMENTS:
         if not args.data:
             parser.error(f"{args.command} needs --data: see docs/benchmarks.md")
-        results = module.main(args.data, args.device, args.quick)
+        options = {}
+        if args.only and args.command == "frontier":
+            options = {"only": args.only, "earlier": json.loads(Path(path).read_text())["runs"]}
+        results = module.main(args.data, args.device, args.quick, **options)
         return runner.write(path, {"machine": runner.machine(args.device), **results})
     cases = module.cases(args.device, args.quick)
     return bool(runner.run(cases, args.device, path, args.quick, args.only)["failures"])

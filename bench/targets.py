@@ -110,15 +110,15 @@ def _experiments(load):
     share = 100 * (found - none) / (known - none)
     yield _row("`OnlineEWC`: share of the gain from true boundaries", share, "≥", 80, "%")
     results = load("frontier-cpu")
-    for ours, baselines in (
-        ("EWC", ("lower learning rate", "L2", "LoRA")),
-        ("LoRA with EWC", ("LoRA",)),
-    ):
-        for run in (run for run in results["runs"] if run["method"] == ours):
+    for run in results["runs"]:
+        if run["method"] in ("EWC", "EWC, lower rate", "LoRA with EWC"):
+            baselines = (
+                ["LoRA"] if "LoRA" in run["method"] else ["lower learning rate", "L2", "LoRA"]
+            )
             rises = [_rise_at(run["new"], method, results) for method in baselines]
             if rises := [rise for rise in rises if rise is not None]:
                 ratio = (run["old"] - results["start"]["old"]) / min(rises)
-                name = f"{ours}, λ = {run['strength']:g}: forgetting against the best baseline"
+                name = f"{run['method']}, λ = {run['strength']:g}: forgetting against the best baseline"
                 yield _row(name, ratio, "≤", 0.5)
 
 

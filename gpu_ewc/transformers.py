@@ -18,6 +18,7 @@ from gpu_ewc.torch.fisher.evaluation import evaluating
 
 __all__ = ["EWCCallback", "generated_batches"]
 
+_CACHE_NAMES = "cache", "past_key_values", "cache_params"  # by model and version
 _FILE, _FOLDER, _INACTIVE = "ewc.safetensors", "ewc", "ewc.inactive"
 
 
@@ -198,11 +199,11 @@ def generated_batches(
     with evaluating(model, (), checkpointing=False), torch.no_grad():
         for done in trange(0, samples, batch_size, desc="Generating", leave=False, delay=3):
             ids = torch.full((min(batch_size, samples - done), 1), start, device=model.device)
-            cache = None
+            cache: dict[str, Any] = {}
             while ids.shape[1] < length:
-                new = ids if cache is None else ids[:, -1:]
-                output = model(new, past_key_values=cache, use_cache=True)
-                cache, odds = getattr(output, "past_key_values", None), output.logits[:, -1].float()
+                output = model(ids[:, -1:] if cache else ids, use_cache=True, **cache)
+                cache = {name: output[name] for name in _CACHE_NAMES if name in output}
+                odds = output.logits[:, -1].float()
                 odds = odds.softmax(1).to(generator.device if generator else odds.device)
                 ids = torch.cat([ids, odds.multinomial(1, generator=generator).to(ids.device)], 1)
             batches.append({"input_ids": ids.cpu(), "labels": ids.cpu()})

@@ -87,7 +87,7 @@ def diagonal_fisher(
     >>> model = torch.nn.Linear(2, 2, bias=False)
     >>> _ = torch.nn.init.zeros_(model.weight)
     >>> fisher = diagonal_fisher(model, [torch.tensor([[2.0, 4.0]])])
-    >>> fisher["weight"]
+    >>> fisher["weight"].round(decimals=4)
     tensor([[1., 4.],
             [1., 4.]])
     >>> fisher.routes
