@@ -126,7 +126,11 @@ class Structure:
             self._check_keys(value, name, extra)
         else:
             if kind is not list and kind is not tuple:
-                if isinstance(value, Mapping | str) or library_of(value) or _is_scalar(value):
+                if (
+                    isinstance(value, Mapping | str)
+                    or library_of(value)
+                    or not isinstance(value, Iterable)
+                ):
                     raise TypeError(
                         f"{name} must be a list or tuple like the parameters, not {kind.__name__}."
                     )
@@ -179,10 +183,6 @@ class Structure:
         if hasattr(value, "_fields"):
             return type(value)(*items.values())
         return container("tuple" if isinstance(value, tuple) else "list", items)
-
-
-def _is_scalar(value: Any) -> bool:
-    return not isinstance(value, Iterable)
 
 
 def _some(keys: list[Any]) -> str:

@@ -1,5 +1,6 @@
 """The mean of squared per-sample gradients, from a batch or from a stream."""
 
+import itertools
 from collections.abc import Iterable, Mapping
 from typing import Any
 
@@ -49,24 +50,31 @@ def _of_batch(batch: Buffers, count: int | None, backend: str | None) -> tuple[B
 def _of_stream(
     samples: Iterable[Any], count: int | None, backend: str | None
 ) -> tuple[Buffers, int]:
-    seen = 0
-    for seen, sample in enumerate(samples, 1):
-        if seen == 1:
-            first = Buffers.of(sample, "gradients[0]")
-            backend = backend if first.placed else None
-            total, carry, arrays = first.wide_zeros(), first.wide_zeros(), first.arrays
-            add = ops.Pass(formulas.add_square, ["sample"], [total, carry], backend)
-            del first
+    items = iter(samples)
+    try:
+        first = Buffers.of(next(items), "gradients[0]")
+    except StopIteration:
+        raise ValueError(_EMPTY) from None
+    backend = backend if first.placed else None
+    state = total, _ = first.wide_zeros(), first.wide_zeros()
+    add = ops.Pass(formulas.add_square, ["sample"], state, backend)
+    add_four = ops.Pass(formulas.add_four_squares, ["sample"] * 4, state, backend)
+    add([first.arrays])
+    del first
+    # Taking four at a time moves fewer bytes, but a generator may reuse its buffers.
+    seen, size = 1, 4 if isinstance(samples, list | tuple) else 1
+    while group := list(itertools.islice(items, size)):
         try:
-            if seen > 1:
-                arrays = total.structure.flatten(sample, "sample")
-            add([arrays])
+            columns = [total.structure.flatten(sample, "sample") for sample in group]
+            if len(columns) == 4:
+                add_four(columns)
+            else:
+                for column in columns:
+                    add([column])
         except (TypeError, ValueError) as error:
-            raise type(error)(
-                f"gradients[{seen - 1}] is unlike the first sample: {error}"
-            ) from None
-    if not seen:
-        raise ValueError(_EMPTY)
+            where = f"{seen}" if len(group) == 1 else f"{seen}:{seen + len(group)}"
+            raise type(error)(f"gradients[{where}] is unlike the first sample: {error}") from None
+        seen += len(group)
     count = seen if count is None else count
     ops.Pass(formulas.scale, (), [total], backend)((), (1 / max(count, 1),))
     if (index := ops.first_failure(formulas.unless_finite, total, backend)) is not None:

@@ -18,7 +18,7 @@ from gpu_ewc.torch.fisher.evaluation import evaluating
 
 __all__ = ["EWCCallback", "generated_batches"]
 
-_CACHE_NAMES = "cache", "past_key_values", "cache_params"  # by model and version
+_CACHE_NAMES = "cache", "past_key_values"  # by model and version
 _FILE, _FOLDER, _INACTIVE = "ewc.safetensors", "ewc", "ewc.inactive"
 
 
@@ -201,8 +201,9 @@ def generated_batches(
             ids = torch.full((min(batch_size, samples - done), 1), start, device=model.device)
             cache: dict[str, Any] = {}
             while ids.shape[1] < length:
-                output = model(ids[:, -1:] if cache else ids, use_cache=True, **cache)
-                cache = {name: output[name] for name in _CACHE_NAMES if name in output}
+                new, mask = ids[:, -1:] if cache else ids, torch.ones_like(ids)
+                output = model(new, attention_mask=mask, use_cache=True, **cache)
+                cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
                 odds = output.logits[:, -1].float()
                 odds = odds.softmax(1).to(generator.device if generator else odds.device)
                 ids = torch.cat([ids, odds.multinomial(1, generator=generator).to(ids.device)], 1)

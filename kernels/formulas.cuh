@@ -106,11 +106,19 @@ EWC_FORMULA W squared_distance(W params, W, W anchor) {
 
 EWC_FORMULA W importance(W, W fisher, W) { return fisher; }
 
-EWC_FORMULA void add_square(W sample, W& total, W& carry) {
-  const W term = sample * sample - carry;
+EWC_FORMULA void compensated(W term, W& total, W& carry) {
+  term -= carry;
   const W new_total = total + term;
   carry = (new_total - total) - term;
   total = new_total;
+}
+
+EWC_FORMULA void add_square(W sample, W& total, W& carry) {
+  compensated(sample * sample, total, carry);
+}
+
+EWC_FORMULA void add_four_squares(W a, W b, W c, W d, W& total, W& carry) {
+  compensated((a * a + b * b) + (c * c + d * d), total, carry);
 }
 
 EWC_FORMULA void scale(W& values, W multiplier) { values *= multiplier; }

@@ -219,6 +219,11 @@ def add_square(sample: X, total: X, carry: X) -> X:
     return compensated(sample * sample, total, carry)
 
 
+@_formula(6, "total", "carry")
+def add_four_squares(a: X, b: X, c: X, d: X, total: X, carry: X) -> X:
+    return compensated((a * a + b * b) + (c * c + d * d), total, carry)
+
+
 @_formula(1, "values")
 def scale(values: X, multiplier: X) -> X:
     return (values * multiplier,)

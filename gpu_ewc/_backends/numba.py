@@ -149,24 +149,24 @@ def _batch(source: str, target: str, dense: bool) -> Any:
             for j in range(width):
                 sums[j] = 0.0
             row, end = slab * height, min((slab + 1) * height, count)
-            while row < end:
-                base = start + row * step
-                if row + _ROWS <= end:
-                    for j in range(width):
-                        at, index = (base, j) if dense else (base + offsets[j], 0)
-                        value = read(source, at, index)
-                        part = value * value
-                        for k in range(1, _ROWS):
-                            value = read(source, at + k * step, index)
-                            part += value * value
-                        sums[j] += part
-                    row += _ROWS
-                else:
-                    for j in range(width):
-                        at, index = (base, j) if dense else (base + offsets[j], 0)
-                        value = read(source, at, index)
-                        sums[j] += value * value
-                    row += 1
+            # Samples are read from far apart, as steady streams, however short each of them is.
+            gap = max(0, end - row) // _ROWS
+            for base_row in range(row, row + gap):
+                base = start + base_row * step
+                for j in range(width):
+                    at, index = (base, j) if dense else (base + offsets[j], 0)
+                    value = read(source, at, index)
+                    part = value * value
+                    for k in range(1, _ROWS):
+                        value = read(source, at + k * gap * step, index)
+                        part += value * value
+                    sums[j] += part
+            for last_row in range(row + gap * _ROWS, end):
+                base = start + last_row * step
+                for j in range(width):
+                    at, index = (base, j) if dense else (base + offsets[j], 0)
+                    value = read(source, at, index)
+                    sums[j] += value * value
             if slabs > 1:
                 for j in range(width):
                     parts[slab, left + j] = sums[j]
