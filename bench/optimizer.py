@@ -96,7 +96,7 @@ def training_step(name, device):
 
     optimizers = {OURS: AdamW(model.parameters(), 1e-6, ewc=ewc), BARE: fused(), "attach": attached}
     contestants = {key: functools.partial(step, value) for key, value in optimizers.items()}
-    return Case("training step", name, contestants, yardsticks=tuple(contestants), rounds=24)
+    return Case("training step", name, contestants, yardsticks=tuple(contestants), rounds=35)
 
 
 def cases(device, quick):

@@ -6,7 +6,7 @@ from typing import Any
 
 from gpu_ewc import ops
 from gpu_ewc._backends import formulas
-from gpu_ewc._buffers import Arrays, Buffers, label
+from gpu_ewc._buffers import Arrays, Buffers, label, reusable
 from gpu_ewc._libraries import library_of, wide
 
 _EMPTY = "gradients holds no samples, but a Fisher needs at least one."
@@ -59,11 +59,11 @@ def _of_stream(
     state = total, _ = first.wide_zeros(), first.wide_zeros()
     add = ops.Pass(formulas.add_square, ["sample"], state, backend)
     add_four = ops.Pass(formulas.add_four_squares, ["sample"] * 4, state, backend)
-    add([first.arrays])
+    items = itertools.chain([first.unflatten()], items)
     del first
     # Taking four at a time moves fewer bytes, but a generator may reuse its buffers.
-    seen, size = 1, 4 if isinstance(samples, list | tuple) else 1
-    while group := list(itertools.islice(items, size)):
+    seen, size = 0, 4 if isinstance(samples, list | tuple) else 1
+    while group := list(map(reusable, itertools.islice(items, size))):
         try:
             columns = [total.structure.flatten(sample, "sample") for sample in group]
             if len(columns) == 4:
@@ -71,12 +71,20 @@ def _of_stream(
             else:
                 for column in columns:
                     add([column])
-        except (TypeError, ValueError) as error:
-            where = f"{seen}" if len(group) == 1 else f"{seen}:{seen + len(group)}"
-            raise type(error)(f"gradients[{where}] is unlike the first sample: {error}") from None
+        except (TypeError, ValueError):
+            for index, sample in enumerate(group, seen):
+                _require_like_first(add, total, sample, index)
+            raise
         seen += len(group)
     count = seen if count is None else count
     ops.Pass(formulas.scale, (), [total], backend)((), (1 / max(count, 1),))
     if (index := ops.first_failure(formulas.unless_finite, total, backend)) is not None:
         raise ValueError(_NOT_FINITE.format(label("gradients[...]", total.structure.keys[index])))
     return total, count
+
+
+def _require_like_first(add: ops.Pass, total: Buffers, sample: Any, index: int) -> None:
+    try:
+        add.check(total.structure.flatten(sample, "sample"))
+    except (TypeError, ValueError) as error:
+        raise type(error)(f"gradients[{index}] is unlike the first sample: {error}") from None
