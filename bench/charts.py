@@ -20,7 +20,7 @@ def speed(cases):
         times = [cases["pre_update", size][name]["seconds"] / float(size) * 1e9 for size in sizes]
         flat.loglog(list(map(float, sizes)), times, "o-", label=name, lw=3 if name == OURS else 1)
     flat.set(title="Streaming step, one array", xlabel="parameters", ylabel="ns per parameter")
-    flat.legend(fontsize=8)
+    flat.legend(flat.lines, [f" {line.get_label()}" for line in flat.lines], fontsize=8)
     case = {k: r["seconds"] * 1e3 for k, r in cases["pre_update", "GPT-2"].items() if ":" not in k}
     bars = model.barh(list(case), case.values(), color=["C0"] + ["0.7"] * len(case))
     model.bar_label(bars, fmt=" %.0f")

@@ -128,6 +128,8 @@ def _rise_at(new_loss, method, results):
     runs = [run for run in results["runs"] if run["method"] == method]
     runs += [results["start"], *results["runs"][: method == "L2"]]
     points = sorted((run["new"], run["old"] - results["start"]["old"]) for run in runs)
+    # A run that another one beats on both texts is no part of the method's frontier.
+    points = [p for i, p in enumerate(points) if all(p[1] < q[1] for q in points[:i])]
     return float(np.interp(new_loss, *zip(*points))) if new_loss >= points[0][0] else None
 
 

@@ -93,7 +93,8 @@ def prepare(variant: Variant, library: Library, rows: list[Row], single: bool) -
         chunks += -(-size // length)
         table[i] = size, first, chunks, length, geometry.is_packed(walk[0], row.layouts), *row.slots
         axes[i, : len(walk)] = walk
-    useful_threads = elements // _PER_THREAD
+    # PyTorch's threads are usually awake already, and hold parts of the tensors in their caches.
+    useful_threads = elements // (_CHUNK if library.name == "torch" else _PER_THREAD)
 
     def launch(
         arrays: list[Array], pointers: bytes, scalars: tuple[float, ...], factor: Any
