@@ -118,8 +118,8 @@ def _experiments(load):
             rises = [_rise_at(run["new"], method, results) for method in baselines]
             if rises := [rise for rise in rises if rise is not None]:
                 ratio = (run["old"] - results["start"]["old"]) / min(rises)
-                name = f"{run['method']}, λ = {run['strength']:g}: forgetting against the best baseline"
-                yield _row(name, ratio, "≤", 0.5)
+                name = f"{run['method']}, λ = {run['strength']:g}"
+                yield _row(f"{name}: forgetting against the best baseline", ratio, "≤", 0.5)
 
 
 def _rise_at(new_loss, method, results):

@@ -60,7 +60,9 @@ def _formula_macros(variant: Variant) -> dict[str, object]:
 def tensors(variant: Variant) -> str:
     sizes = {"ROWS": table_rows(variant), "SCALARS": scalar_count(variant), "AXES": AXES}
     # Formulas that divide need more than the 64 registers that four resident blocks allow.
-    sizes["RESIDENT"] = 3 if {"rate", "after"} & set(variant.formula.scalars) else 4
+    formula = variant.formula
+    divides = {"rate", "after"} & set(formula.scalars) or formula.name.startswith("merge")
+    sizes["RESIDENT"] = 3 if divides else 4
     return _source("tensors.cu", **_formula_macros(variant), **sizes, THREADS=THREADS, CHUNK=CHUNK)
 
 

@@ -109,5 +109,5 @@ def test_the_self_check(emulated, monkeypatch):
 def test_the_emulator_catches_broken_kernels(kit, rng, monkeypatch, good, bad):
     source = cuda_source.tensors
     monkeypatch.setattr(cuda_source, "tensors", lambda v: source(v).replace(good, bad))
-    with pytest.raises(AssertionError):
+    with pytest.raises((AssertionError, ValueError)):  # Stale sums may also look like NaN.
         check_two_steps(kit, rng, [(900,)], [("float32",) * 2], ["plain", "plain", "misaligned"])
