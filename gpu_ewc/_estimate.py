@@ -78,8 +78,8 @@ def _of_stream(
         seen += len(group)
     count = seen if count is None else count
     ops.Pass(formulas.scale, (), [total], backend)((), (1 / max(count, 1),))
-    if (index := ops.first_failure(formulas.unless_finite, total, backend)) is not None:
-        raise ValueError(_NOT_FINITE.format(label("gradients[...]", total.structure.keys[index])))
+    if (bad := ops.first_failure(formulas.unless_finite, total, backend)) is not None:
+        raise ValueError(_NOT_FINITE.format(label("gradients[...]", total.structure.keys[bad])))
     return total, count
 
 
