@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import gpu, runner
 
-TIMINGS = "core", "fisher", "optimizer", "sweep"
+TIMINGS = "core", "fisher", "optimizer", "sweep", "host"
 EXPERIMENTS = "split-mnist", "split-mnist-time", "permuted-mnist", "drift", "frontier"
 
 
@@ -19,7 +19,7 @@ def main():
     commands = [*TIMINGS, *EXPERIMENTS, "gpu", "report"]
     parser.add_argument("command", nargs="?", default="core", choices=commands)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
-    parser.add_argument("--quick", action="store_true", help="toy sizes, to rehearse on a CPU")
+    parser.add_argument("--quick", action="store_true", help="toy sizes, to rehearse")
     parser.add_argument("--only", default="", help="a regular expression for the cases to time")
     parser.add_argument("--data", help="the data file of an experiment")
     parser.add_argument("--output", help="the results file; by default one in bench/results")

@@ -2,6 +2,7 @@
 
 import functools
 import importlib
+import importlib.util
 import itertools
 import subprocess
 import sys
@@ -11,10 +12,13 @@ import torch
 from gpu_ewc import ElasticWeightConsolidation, StreamingEWC
 
 from .runner import OURS, Case
-from .workloads import shapes
+from .workloads import FLAT, fits, fitting, shapes
 
 STRENGTH, ALPHA = 1.0, 0.99
 BETA = 1 - ALPHA
+#: The most that a case holds for each element, contestants' temporaries included: in one float32
+#: array, and in a bfloat16 model of many tensors.
+FLAT_BYTES, MODEL_BYTES = 72, 40
 
 
 class Model:
@@ -44,6 +48,10 @@ class Model:
     @property
     def columns(self):
         return self.params, self.gradients, self.fisher, self.anchor
+
+
+def can_compile(device):
+    return device == "cpu" or importlib.util.find_spec("triton") is not None
 
 
 def compiled(function, columns):
@@ -169,7 +177,7 @@ def penalty(workload, dtype, device, compile_peer=True):
     if model.flat:
         contestants[model.plain] = lambda: STRENGTH / 2 * float(term(p, None, f, a))
         if device == "cuda":
-            fused = model.xp.fuse(lambda p, f, a: f * (p - a) ** 2)
+            fused = model.xp.fuse(kernel_name="terms")(lambda p, f, a: f * (p - a) ** 2)
             contestants["cupy.fuse"] = lambda: STRENGTH / 2 * float(fused(p, f, a).sum())
     contestants["_foreach"] = total(foreach)
     if compile_peer:
@@ -206,8 +214,10 @@ def compute_fisher(count, size, device):
         OURS: lambda: ewc.compute_fisher(samples) or ewc.fisher,
         "CuPy" if device == "cuda" else "NumPy": lambda: (samples * samples).mean(0),
         "einsum": lambda: xp.einsum("np,np->p", samples, samples) / count,
-        "torch.compile": functools.partial(torch.compile(lambda g: (g * g).mean(0)), tensor),
     }
+    if can_compile(device):
+        mean_square = torch.compile(lambda g: (g * g).mean(0))
+        contestants["torch.compile"] = functools.partial(mean_square, tensor)
     moved = 4 * size * (count + 1)
     return Case("compute_fisher", f"{count:,} × {size:,}", contestants, moved, tolerance=1e-2)
 
@@ -238,11 +248,18 @@ def start_up():
 def cases(device, quick):
     """Every case, with the ones that have targets first."""
     f32, bf16, gpu = torch.float32, torch.bfloat16, device == "cuda"
-    big, llama = ("1e9", "Llama 1B") if gpu else ("5e7", "Llama 135M")
+    big = fitting(FLAT, FLAT_BYTES, device) if gpu else "5e7"
+    llama = fitting(["Llama 1B"] * gpu + ["Llama 135M"], MODEL_BYTES, device)
     loads = [(big, f32), ("GPT-2", f32), (llama, bf16), (big, bf16), ("600 tensors", f32)]
     loads += [(name, f32) for name in ("ResNet-50", "1e3", "1e4", "1e5", "1e6", "1e7", "1e8")]
     loads += [(big, torch.float16)]
-    batches = [(8, 10**8 if gpu else 10**7), (10**6, 100), (32, 4 * 10**6), (64, 1000)]
+    loads = [x for x in loads if fits(x[0], MODEL_BYTES if " " in x[0] else FLAT_BYTES, device)]
+    batches = [
+        (8, int(float(big)) // 10 if gpu else 10**7),
+        (10**6, 100),
+        (32, 4 * 10**6),
+        (64, 1000),
+    ]
     if quick:
         big, loads, batches = "1e3", [("1e3", f32), ("300 tiny tensors", bf16)], [(4, 8)]
     found = {"host time": functools.partial(host_time, device)}
@@ -251,10 +268,11 @@ def cases(device, quick):
     for workload, dtype in loads:
         # A whole-model graph takes long to compile, and a GPU run is short of time.
         whole = workload in ("600 tensors", "ResNet-50", "Llama 1B", "300 tiny tensors")
-        arguments = workload, dtype, device, not (whole and (gpu or quick))
-        for name in "pre_update", "add_gradient":
-            found[f"{name} {label(workload, dtype)}"] = functools.partial(step, name, *arguments)
-        found[f"penalty {label(workload, dtype)}"] = functools.partial(penalty, *arguments)
+        arguments = workload, dtype, device, can_compile(device) and not (whole and (gpu or quick))
+        name = "flat " * ((workload, dtype) == (big, f32)) + label(workload, dtype)
+        for operation in "pre_update", "add_gradient":
+            found[f"{operation} {name}"] = functools.partial(step, operation, *arguments)
+        found[f"penalty {name}"] = functools.partial(penalty, *arguments)
     for name, workload in itertools.product(
         ("gradient", "set_anchor", "consolidate"), (big, "1e3")
     ):

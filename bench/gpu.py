@@ -1,4 +1,4 @@
-"""Everything that needs a GPU, offline and within a time limit: tests, sanitizer, timings."""
+"""Everything that needs a GPU, offline and within a time limit: timings, tests, sanitizer."""
 
 import importlib.util
 import json
@@ -12,12 +12,26 @@ import time
 from itertools import groupby
 from pathlib import Path
 
+from gpu_ewc._backends import why_unusable
+
 from . import runner
 
 ROOT = Path(__file__).parent.parent
 SECONDS = 460
-#: Each timing suite, and its share of the time that is left when its turn comes.
-SUITES = {"core": 0.45, "optimizer": 0.35, "fisher": 0.7, "sweep": 1.0}
+#: The cases behind the README's figures.
+HEADLINES = {"core": "pre_update (flat|GPT-2)", "fisher": "empirical (distilgpt2|toy)"}
+#: Each stage, and its share of the time that is left when its turn comes.
+STAGES = {
+    "core headlines": 0.25,
+    "fisher headlines": 0.2,
+    "tests": 0.35,
+    "core": 0.45,
+    "optimizer": 0.35,
+    "host": 0.3,
+    "fisher": 0.6,
+    "compute-sanitizer": 0.6,
+    "sweep": 1.0,
+}
 
 
 def stage(name, command, seconds):
@@ -40,30 +54,41 @@ def stage(name, command, seconds):
     return {"stage": name, "status": status, "seconds": time.monotonic() - start, "output": output}
 
 
-def main(path, rehearse):
-    """With `rehearse`, the same stages run on the CPU at toy sizes."""
-    deadline = time.monotonic() + SECONDS
+def command_of(name, rehearse, output):
+    """A stage's command, or None if it cannot run here."""
     pytest = [sys.executable, "-m", "pytest", "-q", "--tb=short", "-p", "no:cacheprovider"]
-    tests = (
-        ["-k", "reference_traces and emulated-cupy"] if rehearse else ["-m", "gpu", "--require-gpu"]
-    )
-    tests += ["tests/test_streaming.py"] * rehearse
-    workers = ["-n", "8"] if importlib.util.find_spec("xdist") and not rehearse else []
-    stages = [stage("tests", [*pytest, *tests, *workers], 110)]
-    if (sanitizer := shutil.which("compute-sanitizer")) and not rehearse:
+    pytest += ["-m", "gpu", "--require-gpu"]
+    if name == "tests":
+        if rehearse:
+            return [*pytest, "-k", "reference_traces", "tests/test_streaming.py"]
+        return pytest + ["-n", "8"] * bool(importlib.util.find_spec("xdist"))
+    if name == "compute-sanitizer":
         chosen = ["-k", "gpu-cupy and not array_api and (layout or wide_and_tall or match)"]
         files = ["tests/test_streaming.py", "tests/test_consolidation.py"]
-        command = [sanitizer, "--error-exitcode=1", *pytest, *tests, *chosen, *files]
-        stages.append(stage("compute-sanitizer", command, 50))
-    else:
-        stages.append({"stage": "compute-sanitizer", "status": "not run", "seconds": 0})
+        usable = shutil.which(name) and not rehearse
+        return [name, "--error-exitcode=1", *pytest, *chosen, *files] if usable else None
+    suite, _, headlines = name.partition(" ")
+    only = HEADLINES[suite] if headlines else f"^(?!{HEADLINES.get(suite, '$')})"
+    command = [sys.executable, *["-m", "tests.standins"] * rehearse, "-m", "bench", suite]
+    return [*command, "--device", "cuda", "--only", only, "--output", output] + [
+        "--quick"
+    ] * rehearse
+
+
+def main(path, rehearse):
+    """With `rehearse`, the stages run at toy sizes, and on the stand-ins if there is no GPU."""
+    if not rehearse and (reason := why_unusable("cuda")):
+        return f"This needs a GPU, but {reason}. --quick rehearses it without one."
+    deadline, stages = time.monotonic() + SECONDS, []
     results = {"stages": stages, "records": [], "failures": []}
-    for suite, share in SUITES.items():
+    for name, share in STAGES.items():
         with tempfile.TemporaryDirectory() as folder:
             part = Path(folder, "results.json")
-            options = ["--quick"] if rehearse else ["--device", "cuda"]
-            command = [sys.executable, "-m", "bench", suite, *options, "--output", str(part)]
-            stages.append(stage(suite, command, share * (deadline - time.monotonic())))
+            if command := command_of(name, rehearse, str(part)):
+                seconds = SECONDS if rehearse else share * (deadline - time.monotonic())
+                stages.append(stage(name, command, seconds))
+            else:
+                stages.append({"stage": name, "status": "not run", "seconds": 0})
             for key, value in (json.loads(part.read_text()) if part.exists() else {}).items():
                 results[key] = results[key] + value if isinstance(value, list) else value
         runner.write(path, results)
@@ -77,4 +102,5 @@ def main(path, rehearse):
         print(f"{each['stage']:<20}{each['status']:<14}{each['seconds']:5.0f} s")
     print(f"Wrote {path}")
     # Timing suites put the cases with targets first, and keep what they have when time is up.
-    return stages[0]["status"] != "passed" or any(each["status"] == "failed" for each in stages)
+    outcomes = {each["stage"]: each["status"] for each in stages}
+    return outcomes["tests"] != "passed" or "failed" in outcomes.values()

@@ -11,6 +11,7 @@ from . import core
 from .fisher import loss_of
 from .models import Logits, network
 from .runner import OURS, Case
+from .workloads import FLAT, fitting
 
 RATE, DECAY, BETA1, BETA2, EPS = 1e-3, 1e-2, 0.9, 0.999, 1e-8
 BARE, IDLE = "fused AdamW, no EWC", "gpu_ewc, before any task"
@@ -101,8 +102,11 @@ def training_step(name, device):
 
 def cases(device, quick):
     f32, gpu = torch.float32, device == "cuda"
-    steps = [("5e8" if gpu else "5e7", f32, True), ("GPT-2", f32, not gpu)]
-    steps += [("Llama 1B" if gpu else "Llama 135M", torch.bfloat16, False), ("1e4", f32, False)]
+    moments = 16  # bytes for each element, on top of a core case's
+    big = fitting(FLAT[1:], core.FLAT_BYTES + moments, device) if gpu else "5e7"
+    llama = fitting(["Llama 1B"] * gpu + ["Llama 135M"], core.MODEL_BYTES + moments, device)
+    steps = [(big, f32, core.can_compile(device)), ("GPT-2", f32, not gpu)]
+    steps += [(llama, torch.bfloat16, False), ("1e4", f32, False)]
     networks = ["distilgpt2, 4 × 128 tokens", "MLP, batch 128"]
     if quick:
         steps, networks = [("1e3", f32, False)], ["toy"]

@@ -77,6 +77,18 @@ def gpu():
     return "\n".join([machine("gpu"), stages, timing_table("gpu")])
 
 
+def host():
+    (record,) = load("host-cuda")["records"]
+    first, *later = record["waits"]
+    squaring = f"Squaring one batch: {record['workload']}, in {record['launches']} launches of ours"
+    rows = [
+        ["Waits for the device in the first batch of a 16-layer Llama", "≤ 60", first],
+        ["The same in a later batch", "≤ 10", max(later)],
+        [squaring, "≤ 15 ms", duration(record["seconds"])],
+    ]
+    return table(["On the stand-ins", "Target", "Measured"], rows)
+
+
 def mean_and_error(runs, key):
     values = [run[key] for run in runs]
     return f"{np.mean(values):.2f} ± {np.std(values, ddof=1) / len(values) ** 0.5:.2f}"
@@ -185,7 +197,7 @@ TABLES = {
         name: lambda name=name: timing_table(f"{name}-cpu")
         for name in ("fisher", "optimizer", "sweep")
     },
-    **{f.__name__: f for f in (gpu, split_mnist, permuted_mnist, drift, frontier)},
+    **{f.__name__: f for f in (gpu, host, split_mnist, permuted_mnist, drift, frontier)},
 }
 
 

@@ -190,6 +190,7 @@ def callback(model, device):
             quiet = {"save_strategy": "no", "logging_strategy": "no", "disable_tqdm": True}
             quiet |= {"use_cpu": device == "cpu", "per_device_train_batch_size": 48}
             arguments = transformers.TrainingArguments(folder, max_steps=20, report_to=[], **quiet)
+            arguments._n_gpu = min(arguments.n_gpu, 1)  # With more, it would use DataParallel.
             trainer = transformers.Trainer(
                 wrapped, arguments, train_dataset=data, callbacks=callbacks
             )

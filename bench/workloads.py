@@ -1,6 +1,7 @@
 """The tensor shapes that the core operations are timed on."""
 
 import functools
+import math
 
 import numpy as np
 import torch
@@ -10,6 +11,7 @@ import transformers
 LLAMAS = {
     "Llama 135M": (49152, 576, 1536, 30, 9, 3),
     "Llama 1B": (128256, 2048, 8192, 16, 32, 8),
+    "toy Llama": (8, 4, 4, 1, 1, 1),
 }
 
 
@@ -33,3 +35,17 @@ def shapes(name):
     with torch.device("meta"):
         model = transformers.AutoModel.from_config(configs.get(name, lambda: llama_config(name))())
     return [tuple(p.shape) for p in model.parameters()]
+
+
+FLAT = "1e9", "5e8", "2e8", "1e8", "5e7", "2e7", "1e7"
+
+
+def fits(name, bytes_per_element, device):
+    """Whether the GPU's free memory holds this workload, and 2 GB for the memory's own timing."""
+    needed = bytes_per_element * sum(map(math.prod, shapes(name))) + 2e9
+    return device == "cpu" or needed <= torch.cuda.mem_get_info()[0]
+
+
+def fitting(names, bytes_per_element, device):
+    """The first of these workloads that fits, or else the last."""
+    return next((name for name in names if fits(name, bytes_per_element, device)), names[-1])

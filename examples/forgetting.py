@@ -1,7 +1,7 @@
 """Watch a small network forget, and watch EWC stop it.
 
 The network learns four versions of scikit-learn's 8×8 digits in turn, each with its pixels
-shuffled differently. It is written against NumPy, and runs on CuPy where there is a GPU.
+shuffled differently. Its parameters are one flat array: NumPy's, or CuPy's where there is a GPU.
 """
 
 import argparse
@@ -15,15 +15,18 @@ from tqdm import tqdm
 from gpu_ewc import ElasticWeightConsolidation, StreamingEWC
 
 try:
-    import cupy as xp
-
-    xp.cuda.runtime.getDeviceCount()
-except (ImportError, RuntimeError):
+    ElasticWeightConsolidation(0.0, backend="cuda")
+except ValueError as reason:
+    print(reason)
     xp = np
+else:
+    import cupy as xp
 
 METHODS = "no EWC", "streaming EWC", "batch EWC"
 TASKS, STEPS, EVERY, BATCH, HIDDEN, RATE = 4, 1000, 20, 32, 128, 3e-3
 SAMPLES = 600  # images for each Fisher estimate
+SHAPES = {"w1": (64, HIDDEN), "b1": (HIDDEN,), "w2": (HIDDEN, 10), "b2": (10,)}
+ENDS = np.cumsum([np.prod(shape) for shape in SHAPES.values()]).tolist()
 ONE_HOT = xp.eye(10, dtype=np.float32)
 
 
@@ -36,19 +39,26 @@ def make_tasks(rng):
     return [[xp.asarray(a) for a in (x[:, o], y, x_test[:, o], y_test)] for o in orders]
 
 
+def layers(flat):
+    """Views of a flat array's weights and biases, by name."""
+    parts = zip(SHAPES.items(), [0, *ENDS], ENDS)
+    return {name: flat[start:end].reshape(shape) for (name, shape), start, end in parts}
+
+
+def joined(parts, *rows):
+    """The inverse of `layers`, for each of any `rows`."""
+    return xp.concatenate([part.reshape(*rows, -1) for part in parts], axis=-1)
+
+
 def make_network(rng):
-    values = {
-        "w1": rng.normal(0, 64**-0.5, (64, HIDDEN)),
-        "b1": np.zeros(HIDDEN),
-        "w2": rng.normal(0, HIDDEN**-0.5, (HIDDEN, 10)),
-        "b2": np.zeros(10),
-    }
-    return {name: xp.asarray(value, dtype=np.float32) for name, value in values.items()}
+    w1, w2 = (rng.normal(0, shape[0] ** -0.5, shape) for shape in (SHAPES["w1"], SHAPES["w2"]))
+    return joined(xp.asarray(x, np.float32) for x in (w1, np.zeros(HIDDEN), w2, np.zeros(10)))
 
 
 def forward(params, x):
-    hidden = xp.maximum(x @ params["w1"] + params["b1"], 0)
-    logits = hidden @ params["w2"] + params["b2"]
+    net = layers(params)
+    hidden = xp.maximum(x @ net["w1"] + net["b1"], 0)
+    logits = hidden @ net["w2"] + net["b2"]
     odds = xp.exp(logits - logits.max(1, keepdims=True))
     return hidden, odds / odds.sum(1, keepdims=True)
 
@@ -57,8 +67,8 @@ def backward(params, x, y):
     """The gradient of the batch's mean cross-entropy."""
     hidden, probabilities = forward(params, x)
     outer = (probabilities - ONE_HOT[y]) / len(x)
-    inner = outer @ params["w2"].T * (hidden > 0)
-    return {"w1": x.T @ inner, "b1": inner.sum(0), "w2": hidden.T @ outer, "b2": outer.sum(0)}
+    inner = outer @ layers(params)["w2"].T * (hidden > 0)
+    return joined([x.T @ inner, inner.sum(0), hidden.T @ outer, outer.sum(0)])
 
 
 def fisher_rows(params, x):
@@ -66,23 +76,22 @@ def fisher_rows(params, x):
     x, classes = xp.repeat(x, 10, axis=0), xp.tile(ONE_HOT, (len(x), 1))
     hidden, probabilities = forward(params, x)
     outer = (classes - probabilities) * xp.sqrt((classes * probabilities).sum(1, keepdims=True))
-    inner = outer @ params["w2"].T * (hidden > 0)
+    inner = outer @ layers(params)["w2"].T * (hidden > 0)
     w1, w2 = x[:, :, None] * inner[:, None], hidden[:, :, None] * outer[:, None]
-    return {"w1": w1, "b1": inner, "w2": w2, "b2": outer}
+    return joined([w1, inner, w2, outer], len(x))
 
 
 def adam(params):
     """A function that takes one Adam step."""
-    moments, count = {name: xp.zeros((2, *p.shape), np.float32) for name, p in params.items()}, 0
+    (mean, square), count = xp.zeros((2, len(params)), np.float32), 0
 
     def step(gradients):
-        nonlocal count
+        nonlocal count, mean, square, params
         count += 1
         rate = RATE * (1 - 0.999**count) ** 0.5 / (1 - 0.9**count)
-        for name, (mean, square) in moments.items():
-            mean += 0.1 * (gradients[name] - mean)
-            square += 0.001 * (gradients[name] ** 2 - square)
-            params[name] -= rate * mean / (xp.sqrt(square) + 1e-8)
+        mean += 0.1 * (gradients - mean)
+        square += 0.001 * (gradients * gradients - square)
+        params -= rate * mean / (xp.sqrt(square) + 1e-8)
 
     return step
 

@@ -7,6 +7,7 @@ import math
 import os
 import sys
 from collections.abc import Callable, Sequence
+from contextlib import AbstractContextManager
 from operator import attrgetter
 from typing import Any, NamedTuple
 
@@ -157,6 +158,10 @@ class Library:
         """The library's current CUDA stream, or None where that is CuPy's."""
         return None
 
+    def on_device(self, device: int) -> AbstractContextManager[object]:
+        """A context in which this CUDA device is the current one."""
+        raise NotImplementedError
+
 
 class NumPy(Library):
     addressable = True
@@ -246,6 +251,15 @@ class CuPy(NumPy):
         with like.device:
             return self._cupy.asarray(values)
 
+    def on_device(self, device: int) -> AbstractContextManager[object]:
+        return self._cupy.cuda.Device(device)  # type: ignore[no-any-return]
+
+
+@functools.lru_cache(maxsize=4096)
+def _tensor_layout(shape: Any, steps: tuple[int, ...], dtype: Any, device: Any) -> Layout:
+    strides = tuple(step * dtype.itemsize for step in steps)
+    return Layout(tuple(shape), strides, str(dtype).removeprefix("torch."), str(device), True)
+
 
 class Torch(Library):
     addressable = tracks_writes = True
@@ -273,9 +287,7 @@ class Torch(Library):
         return device != "cpu"  # Sending a CPU tensor to another process moves it to shared memory.
 
     def layout(self, array: Array) -> Layout:
-        strides = tuple(step * array.itemsize for step in array.stride())
-        dtype = str(array.dtype).removeprefix("torch.")
-        return Layout(tuple(array.shape), strides, dtype, str(array.device), True)
+        return _tensor_layout(array.shape, array.stride(), array.dtype, array.device)
 
     def defect(self, array: Array) -> str | None:
         if array.layout is not self._torch.strided or array.is_nested:
@@ -324,6 +336,10 @@ class Torch(Library):
 
     def stream(self, device: int) -> int | None:
         return int(self._torch.cuda.current_stream(device).cuda_stream)
+
+    def on_device(self, device: int) -> AbstractContextManager[object]:
+        # CuPy's would end by selecting the earlier device, which makes a context there.
+        return self._torch.cuda.device(device)  # type: ignore[no-any-return]
 
 
 @functools.cache

@@ -16,7 +16,7 @@ def _footprint(pointer: int, layout: Layout) -> Any:
         "data": (pointer, True),
         "shape": layout.shape,
         "strides": layout.strides,
-        "typestr": f"|V{ITEMSIZE[layout.dtype]}",
+        "typestr": f"<u{ITEMSIZE[layout.dtype]}",  # NumPy 2.1 crashes on a void type here.
     }
     return np.asarray(SimpleNamespace(__array_interface__=interface))
 

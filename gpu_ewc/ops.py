@@ -1,6 +1,5 @@
 """Operations over lists of arrays: check everything, then dispatch to a backend."""
 
-import math
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -261,16 +260,17 @@ def require_finite(buffers: Buffers, name: str, backend: str | None) -> None:
 
 
 def sum_squares(
-    samples: Array, total: Array, scale: float, backend: str | None, *, keep: bool = False
+    samples: Array, total: Array, scale: float, backend: str | None, keep: bool = False
 ) -> tuple[Array, Any]:
     """Set `total` to scale·Σ samples² over axis 0, plus its own value if `keep`.
 
-    `total` is a dense array of one sample's shape. Returns the array that holds the result, and a
-    value, perhaps still on the device, that is true if the result is not finite.
+    `total` is a dense array of one sample's shape. Returns the array that holds the result and,
+    unless `keep`, a value, perhaps still on the device, that is true if that is not finite.
     """
     library = library_of(total)
     assert library is not None
-    if not math.prod(total.shape):
+    layout = library.layout(total)
+    if not layout.size:
         return total, False
-    name = _backends.choose(backend, library, library.layout(total).device)
+    name = _backends.choose(backend, library, layout.device)
     return _backends.load(name).sum_squares(library, samples, total, scale, keep)

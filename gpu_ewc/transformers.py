@@ -98,7 +98,8 @@ class EWCCallback(TrainerCallback):
 
     def _require_equal_replicas(self, group: Any) -> None:
         own = [float(f.sum(dtype=_model.wide(f))) for f in (self.ewc.fisher or {}).values()]
-        first, *others = map(torch.tensor, distributed.gathered(own, [group]))
+        ranks = distributed.Ranks([group], distributed.compute_device(self.ewc.model))
+        first, *others = map(torch.tensor, ranks.gathered(own))
         if any(x.shape != first.shape or not torch.allclose(x, first, 1e-3, 0) for x in others):
             raise ValueError(
                 "The ranks hold different Fishers, so their weights would drift apart. Consolidate "
@@ -135,7 +136,7 @@ class EWCCallback(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         copy = self._write(args)
         checkpoint = copy.with_name(f"checkpoint-{state.global_step}")
-        with distributed.together(distributed.groups_of(self.ewc._shardings)):
+        with distributed.Ranks.sharding(self.ewc.model).together():
             if not args.should_save:
                 return
             for name in _FILE, _FOLDER, _INACTIVE:

@@ -50,7 +50,7 @@ EWC_INLINE void add_squares(double (&sums)[WIDTH], const char* from, i64 step) {
 
 }  // namespace ewc
 
-// counters[0] is set if a result is not finite. counters[1 + tile] counts finished slabs.
+// Unless `keep`, counters[0] is set if a result is not finite. counters[1 + tile] counts finished slabs.
 extern "C" __global__ void __launch_bounds__(EWC_THREADS, 4)
 ewc_batch(const char* samples, const ewc::Batch batch, char* total, double scale, ewc::i64 keep,
           double* parts, unsigned* counters) {
@@ -103,7 +103,7 @@ ewc_batch(const char* samples, const ewc::Batch batch, char* total, double scale
 #pragma unroll
   for (int n = 0; n < WIDTH; ++n) {
     result.items[n] = sums[n] * scale + (keep ? result.items[n] : 0);
-    if (!isfinite(result.items[n])) counters[0] = 1;
+    if (!keep && !isfinite(result.items[n])) counters[0] = 1;
   }
   result.store(total + column * sizeof(Target));
 }

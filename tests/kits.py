@@ -6,8 +6,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 
-from .cuda import emulator
-
 #: The relative error of one rounding.
 EPS = {"float64": 2.0**-53, "float32": 2.0**-24, "float16": 2.0**-11, "bfloat16": 2.0**-8}
 
@@ -62,8 +60,6 @@ class Kit:
         if self.library == "torch":
             torch = importlib.import_module("torch")
             return torch.tensor(host.astype(np.float64)).to(self.device, getattr(torch, dtype))
-        if self.device == "emulated":
-            return emulator.cupy.asarray(host)
         module = {"strict": "array_api_strict", "jax": "jax.numpy"}.get(self.library, self.library)
         return importlib.import_module(module).asarray(host)
 
@@ -98,8 +94,6 @@ KITS = {
     "torch-array_api": Kit("torch", "array_api", default=False),
     "strict": Kit("strict", "array_api"),
     "jax": Kit("jax", "array_api"),
-    "emulated-cupy": Kit("cupy", "cuda", device="emulated"),
-    "emulated-torch": Kit("torch", "cuda"),
     "gpu-cupy": Kit("cupy", "cuda", device="cuda"),
     "gpu-cupy-array_api": Kit("cupy", "array_api", default=False, device="cuda"),
     "gpu-torch": Kit("torch", "cuda", device="cuda"),
@@ -112,8 +106,10 @@ def only(*names):
 
 
 def params(names):
-    return [pytest.param(n, marks=[pytest.mark.gpu] * n.startswith("gpu")) for n in names]
+    return [
+        pytest.param(n, marks=[pytest.mark.gpu(KITS[n].library)] * n.startswith("gpu"))
+        for n in names
+    ]
 
 
-TUNED = "numpy", "torch", "emulated-cupy", "emulated-torch", "gpu-cupy", "gpu-torch"
 MUTABLE = [name for name, kit in KITS.items() if kit.mutable]

@@ -9,7 +9,8 @@ ROOT = Path(__file__).parent.parent
 
 def python(*arguments, cwd=ROOT, **environment):
     """Run a new interpreter, and return the finished process if it succeeded."""
-    env = {**os.environ, "PYTHONPATH": str(ROOT), **environment}
+    paths = filter(None, [str(ROOT), os.environ.get("PYTHONPATH")])
+    env = {**os.environ, "PYTHONPATH": os.pathsep.join(paths), **environment}
     done = subprocess.run(
         [sys.executable, *map(str, arguments)],
         cwd=cwd,

@@ -6,19 +6,54 @@ import sys
 import numpy as np
 import pytest
 
-from bench import drift, gpu, mnist, permuted_mnist, report, runner, split_mnist, split_mnist_time
+from bench import (
+    core,
+    drift,
+    gpu,
+    host,
+    mnist,
+    permuted_mnist,
+    report,
+    runner,
+    split_mnist,
+    split_mnist_time,
+)
 
 from .processes import python
 
 
-def test_the_gpu_run_rehearses_on_a_cpu(tmp_path):
+@pytest.mark.slow
+@pytest.mark.gpu
+def test_the_gpu_run_completes_at_toy_sizes(tmp_path):
     python("-m", "bench", "gpu", "--quick", "--output", tmp_path / "gpu.json")
     results = json.loads((tmp_path / "gpu.json").read_text())
-    passed = [stage["stage"] for stage in results["stages"] if stage["status"] == "passed"]
-    assert (passed, results["failures"]) == (["tests", *gpu.SUITES], [])
-    assert {"pre_update", "penalty", "compute_fisher"} <= {
-        r["operation"] for r in results["records"]
-    }
+    unfinished = [stage["stage"] for stage in results["stages"] if stage["status"] != "passed"]
+    assert (unfinished, results["failures"]) == (["compute-sanitizer"], [])
+    timed = [(r["operation"], r["contestant"]) for r in results["records"]]
+    assert timed[0] == ("pre_update", "gpu_ewc") and results["machine"]["gpu"]
+    assert {("penalty", "cupy.fuse"), ("compute_fisher", "einsum")} <= set(timed)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("suite", ["core", "optimizer", "fisher", "sweep"])
+def test_a_cpu_suite_completes_at_toy_sizes(tmp_path, suite):
+    python("-m", "bench", suite, "--quick", "--output", tmp_path / "results.json")
+    assert json.loads((tmp_path / "results.json").read_text())["records"]
+
+
+@pytest.mark.parametrize(("free", "flat"), [(84e9, "1e9"), (23e9, "2e8"), (7.5e9, "5e7")])
+def test_gpu_cases_are_sized_from_the_free_memory(monkeypatch, free, flat):
+    monkeypatch.setattr("torch.cuda.mem_get_info", lambda: (free, free))
+    names = core.cases("cuda", quick=False)
+    assert f"pre_update flat {flat}" in names
+    assert ("pre_update Llama 1B bfloat16" in names) == (flat == "1e9")
+
+
+@pytest.mark.gpu
+@pytest.mark.standin
+def test_the_fisher_seldom_waits_for_the_device():
+    first, *later = host.waits()
+    assert first <= 60 and 0 < max(later) <= 10
 
 
 def test_a_wrong_contestant_is_not_timed_and_the_run_goes_on(tmp_path):

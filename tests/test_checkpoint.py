@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-import tracemalloc
 from pathlib import Path
 
 import numpy as np
@@ -15,6 +14,7 @@ import torch
 from gpu_ewc import ElasticWeightConsolidation, StreamingEWC
 
 from .kits import KITS, dtype_of, only, read, rounded
+from .memory import traced_peak
 from .processes import ROOT
 
 DATA = Path(__file__).parent / "data"
@@ -185,9 +185,5 @@ def test_a_failed_save_leaves_the_old_file(tmp_path, fate):
 
 def test_saving_and_loading_hold_no_second_copy(tmp_path):
     ewc = StreamingEWC(np.ones(8_000_000, np.float32))
-    ewc.save(tmp_path / "state"), ewc.load(tmp_path / "state")
-    tracemalloc.start()
-    ewc.save(tmp_path / "state"), ewc.load(tmp_path / "state")
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
+    peak = traced_peak(lambda: (ewc.save(tmp_path / "state"), ewc.load(tmp_path / "state")))
     assert peak < ewc.fisher.nbytes / 2

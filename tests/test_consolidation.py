@@ -1,5 +1,4 @@
 import math
-import tracemalloc
 
 import numpy as np
 import pytest
@@ -12,6 +11,7 @@ from gpu_ewc import ElasticWeightConsolidation
 
 from . import oracle
 from .kits import EPS, FORMS, MUTABLE, assert_close, dtype_of, only, read, rounded
+from .memory import traced_peak
 from .test_streaming import TRACES
 
 
@@ -132,12 +132,7 @@ def test_a_generator_may_reuse_its_buffer(kit):
 def test_memory_does_not_grow_with_the_samples(kit):
     batch = np.ones((512, 40_000), np.float32)
     for gradients in lambda: batch, lambda: (row.copy() for row in batch):
-        fisher_of(kit, gradients())
-        tracemalloc.start()
-        fisher_of(kit, gradients())
-        peak = tracemalloc.get_traced_memory()[1]
-        tracemalloc.stop()
-        assert peak < batch.nbytes / 4
+        assert traced_peak(lambda g=gradients: fisher_of(kit, g())) < batch.nbytes / 4
 
 
 def test_nothing_happens_until_consolidated(kit):
@@ -203,14 +198,13 @@ def test_separate_equals_one_penalty_for_each_task(kit, rng, dtype, count):
 @pytest.mark.parametrize("mode", ["online", "separate"])
 def test_memory_is_flat_in_the_tasks(mode):
     ewc, array = ElasticWeightConsolidation(1.0, mode=mode), np.ones(100_000, np.float32)
-    for task in range(103):
-        if task == 3:
-            tracemalloc.start()
-        ewc.set_fisher(array)
-        ewc.consolidate(array)
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 5 * array.nbytes
+
+    def tasks():
+        for _ in range(30):
+            ewc.set_fisher(array)
+            ewc.consolidate(array)
+
+    assert traced_peak(tasks) < 5 * array.nbytes
 
 
 @pytest.mark.parametrize("mode", ["online", "separate"])
@@ -292,3 +286,11 @@ def test_tied_arrays_may_be_copies_but_may_not_differ():
     assert ewc.penalty([zeros + 1, zeros + 1]) == 2
     with pytest.raises(ValueError, match=r"weights\[0\] and weights\[1\] differ"):
         ewc.penalty([zeros, zeros + 1])
+
+
+@only("numpy", "torch", "gpu-cupy", "gpu-torch")
+def test_a_penalty_may_exceed_the_range_of_its_terms(kit):
+    ewc = ElasticWeightConsolidation(2.0)
+    ewc.set_fisher(kit([2.0**100] * 9))
+    ewc.consolidate(kit([0] * 9))
+    assert ewc.penalty(kit([2.0**20] * 9)) == 9 * 2.0**140

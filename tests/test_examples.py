@@ -1,23 +1,56 @@
 import json
+import re
+import tomllib
 
 import pytest
 import tokenizers
 import torch
 import transformers
 
-from .processes import ROOT, python
+from .processes import ROOT, python, script
 from .torch.models import hugging_face
 from .torch.training import step
 
+FORGETTING = ROOT / "examples" / "forgetting.py"
 
-@pytest.mark.parametrize("seed", range(5))
-def test_batch_ewc_clearly_wins(tmp_path, seed):
-    script = ROOT / "examples" / "forgetting.py"
-    output = python(script, "--seed", seed, cwd=tmp_path, OPENBLAS_NUM_THREADS="1").stdout
+
+def assert_batch_ewc_clearly_wins(output):
     none, streaming, batch = (float(x.split()[-1]) for x in output.splitlines() if " EWC " in x)
     assert batch > max(none + 15, streaming + 1, 85)
     assert streaming > none + 5
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_forgetting(tmp_path, seed):
+    output = python(FORGETTING, "--seed", seed, cwd=tmp_path, OPENBLAS_NUM_THREADS="1").stdout
+    assert_batch_ewc_clearly_wins(output)
     assert (tmp_path / "forgetting.png").stat().st_size > 10_000
+
+
+@pytest.mark.slow
+@pytest.mark.gpu("cupy")
+@pytest.mark.standin
+def test_forgetting_on_cupy_needs_no_more_than_its_extra(tmp_path):
+    code = f"""
+        import runpy
+        from tests import standins
+        standins.install(tensors=False)
+        runpy.run_path({str(FORGETTING)!r}, run_name="__main__")
+        print(*(launch.name for launch in standins.machine.launches), file=open("kernels", "w"))
+        print(open("/proc/self/maps").read(), file=open("maps", "w"))
+    """
+    output = script(code, cwd=tmp_path, OPENBLAS_NUM_THREADS="1").stdout
+    assert "Arrays: cupy. Backend: cuda." in output
+    assert_batch_ewc_clearly_wins(output)
+    kernels = (tmp_path / "kernels").read_text()
+    assert (kernels.count("ewc_held_step"), kernels.count("ewc_batch")) == (3000, 4)
+    parts = "cudart|nvrtc|cublas|cufft|curand|cusolver|cusparse|nvjitlink"
+    loaded = set(re.findall(f"/lib({parts})", (tmp_path / "maps").read_text().lower()))
+    extras = tomllib.loads((ROOT / "pyproject.toml").read_text())["project"][
+        "optional-dependencies"
+    ]
+    for extra in "cuda12", "cuda13":
+        assert "cublas" in loaded <= set(re.findall(parts, " ".join(extras[extra])))
 
 
 def test_online_ewc_finds_the_changes_and_remembers(tmp_path):

@@ -39,7 +39,7 @@ def drifts(signals):
     return [i for i, signal in enumerate(signals) if signal is DriftSignal.DRIFT]
 
 
-@only("numpy", "jax", "emulated-cupy", "gpu-cupy")
+@only("numpy", "jax", "gpu-cupy")
 @pytest.mark.parametrize("delay", [0, 48, 300])
 def test_an_alarm_however_late_consolidates_the_old_regime(kit, delay):
     monitor = monitor_of(kit, Alarms(320 + delay))

@@ -36,6 +36,7 @@ def trainer(model, folder, kind=transformers.Trainer, options=None, **settings):
     arguments = transformers.TrainingArguments(
         folder, per_device_train_batch_size=2, report_to=[], **defaults | settings
     )
+    arguments._n_gpu = min(arguments.n_gpu, 1)  # With more, the Trainer uses DataParallel.
     data = [{"input_ids": ids, "labels": ids} for ids in IDS]
     return kind(model, arguments, train_dataset=data, **options or {})
 

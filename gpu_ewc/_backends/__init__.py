@@ -56,10 +56,11 @@ class Backend(Protocol):
     ) -> tuple[Array, Any]:
         """Set dense `total` to scale·Σ samples² over axis 0, plus its own value if `keep`.
 
-        Returns the array that holds the result, and a value that is true if it is not finite.
+        Returns the array that holds the result and, unless `keep`, whether that is not finite.
         """
 
 
+@functools.cache
 def load(name: str) -> Backend:
     return cast(Backend, importlib.import_module(f"{__name__}.{name}"))
 
@@ -71,10 +72,19 @@ def why_unusable(name: str) -> str | None:
     if importlib.util.find_spec("cupy") is None:
         return f"CuPy is not installed. {_INSTALL_CUPY}"
     try:
-        devices = importlib.import_module("cupy").cuda.runtime.getDeviceCount()
+        cuda = importlib.import_module("cupy").cuda
+        # Attributes 75 and 76 are the compute capability. `Device` would make a context to read it.
+        ask, count = cuda.runtime.deviceGetAttribute, cuda.runtime.getDeviceCount()
+        cards = [10 * ask(75, i) + ask(76, i) for i in range(count)]
+        oldest = min(cuda.nvrtc.getSupportedArchs())
     except (ImportError, RuntimeError, OSError) as error:
         return f"CuPy cannot reach a GPU ({str(error).strip()})"
-    return None if devices else "CuPy finds no GPU"
+    if cards and (newest := max(cards)) < oldest:
+        return (
+            f"this CUDA compiles for compute capability {oldest / 10} and later, but the GPU has "
+            f'compute capability {newest / 10}. The "cuda12" extra serves cards from 5.0 on'
+        )
+    return None if cards else "CuPy finds no GPU"
 
 
 def check_name(backend: str | None) -> str | None:

@@ -11,7 +11,7 @@ import numpy as np
 
 from gpu_ewc._backends import Launch, Row, Variant, cuda_source, formulas, geometry
 from gpu_ewc._backends.cuda_source import AXES, CHUNK, OPTIONS, THREADS
-from gpu_ewc._libraries import Array, Library
+from gpu_ewc._libraries import Array, Layout, Library
 
 # Grids depend on sizes alone, so that a sum has the same parts on every GPU.
 _SUM_BLOCKS = 8192
@@ -35,16 +35,22 @@ def _stream(device: int, handle: int) -> Any:
     return cupy.cuda.Stream.from_external(_Foreign(handle))
 
 
-@contextlib.contextmanager
-def _on(library: Library, device: str) -> Iterator[None]:
+class _On:
     """Launch on this device, in the stream that the arrays' own library is using right now."""
-    index = int(device.partition(":")[2])
-    handle = library.stream(index)
-    with (
-        cupy.cuda.Device(index),
-        contextlib.nullcontext() if handle is None else _stream(index, handle),
-    ):
-        yield
+
+    def __init__(self, library: Library, device: str) -> None:
+        index = int(device.removeprefix("cuda:"))
+        handle = library.stream(index)
+        self._device = library.on_device(index)
+        self._stream = contextlib.nullcontext() if handle is None else _stream(index, handle)
+
+    def __enter__(self) -> None:
+        self._device.__enter__()
+        self._stream.__enter__()
+
+    def __exit__(self, *problem: Any) -> None:
+        self._stream.__exit__(*problem)
+        self._device.__exit__(*problem)
 
 
 @functools.cache
@@ -61,8 +67,8 @@ def _elementwise_kernel(variant: Variant, packed: bool) -> Any:
 
 
 def _by_value(values: Any, length: int, dtype: Any = np.int64) -> tuple[Any, Any]:
-    """A one-element structured array, which CuPy passes as a struct, and a view of its fields."""
-    struct = np.zeros(1, [("values", dtype, (length,))])
+    """An array of one opaque element, which CuPy passes as a struct, and a view of its fields."""
+    struct = np.zeros(1, f"V{length * np.dtype(dtype).itemsize}")
     fields = struct.view(dtype)
     fields[: len(values)] = values
     return struct, fields
@@ -91,7 +97,7 @@ def _prepare_single(variant: Variant, library: Library, row: Row) -> Launch:
 
     def launch(arrays: list[Array], pointers: bytes, scalars: tuple[float, ...], _: Any) -> None:
         packed = packable and not any(low % 16 for low in pointers[::8])
-        with _on(library, row.layouts[0].device):
+        with _On(library, row.layouts[0].device):
             _elementwise_kernel(variant, packed)(
                 *(arrays[k] for k in reads),
                 *map(scalar, scalars),
@@ -145,19 +151,20 @@ def prepare(variant: Variant, library: Library, rows: list[Row], single: bool) -
     device, writes = rows[0].layouts[0].device, variant.formula.writes
     if single and variant.formula in STREAMING and library.name == "cupy":
         return _prepare_single(variant, library, rows[0])
-    with _on(library, device):
+    with _On(library, device):
         parts = list(_parts(variant, rows))
     blocks = sum(part.blocks for part in parts)
-    scalar_struct, _ = _by_value((), cuda_source.scalar_count(variant), variant.work)
+    work = cuda_source.work(variant)
+    scalar_struct, _ = _by_value((), cuda_source.scalar_count(variant), work)
 
     def launch(
         arrays: list[Array], pointers: bytes, scalars: tuple[float, ...], factor: Any
     ) -> Any:
         addresses, like = np.frombuffer(pointers, np.int64), arrays[rows[0].slots[0]]
         constants = scalar_struct.copy()
-        constants.view(variant.work)[: len(scalars)] = scalars
+        constants.view(work)[: len(scalars)] = scalars
         factor_at = sums_at = _NULL
-        with _on(library, device):
+        with _On(library, device):
             if factor is not None:
                 factor = factor.to(like.device, library.dtype("float64"))
                 factor_at = np.uint64(factor.data_ptr())
@@ -182,15 +189,13 @@ def prepare(variant: Variant, library: Library, rows: list[Row], single: bool) -
     return launch
 
 
-def sum_squares(
-    library: Library, samples: Array, total: Array, scale: float, keep: bool
-) -> tuple[Array, Any]:
-    source, target = library.layout(samples), library.layout(total)
+@functools.lru_cache(maxsize=1024)
+def _batch_plan(source: Layout, target: Layout, aligned: bool) -> tuple[Any, tuple[int, int], Any]:
+    """The kernel, its grid and its description of the batch. The device has to be current."""
     axes, dense = geometry.walk_samples(source, target)
-    start, out = library.pointers([samples, total])
     count, step, size = source.shape[0], source.strides[0], target.size
     width = cuda_source.width(source.dtype, target.dtype)
-    if not dense or size % width or (start | step | out) % 16:
+    if not (dense and aligned) or size % width or step % 16:
         width = 1
     packs = size // width
     # A block goes deep, in place of wide, when there are samples enough to keep its threads busy.
@@ -198,12 +203,25 @@ def sum_squares(
     lanes = -(-packs // tiles)
     slabs = max(1, min(_BATCH_BLOCKS // tiles, count // (16 * (THREADS // lanes))))
     batch, _ = _by_value([count, step, size, lanes, len(axes), *_flat_axes(axes)], 5 + 2 * AXES)
-    with _on(library, source.device):
-        variant = source.dtype, target.dtype, width
-        kernel = _raw_kernel(source.device, "ewc_batch", cuda_source.batch, *variant)
-        parts = library.empty(total, "float64", (slabs * size if slabs > 1 else 1,))
-        counters = library.zeros(total, "int32", (1 + tiles if slabs > 1 else 1,))
-        scratch = map(np.uint64, library.pointers([parts, counters]))
+    variant = source.dtype, target.dtype, width
+    kernel = _raw_kernel(source.device, "ewc_batch", cuda_source.batch, *variant)
+    return kernel, (tiles, slabs), batch
+
+
+def sum_squares(
+    library: Library, samples: Array, total: Array, scale: float, keep: bool
+) -> tuple[Array, Any]:
+    source, target = library.layout(samples), library.layout(total)
+    start, out = library.pointers([samples, total])
+    with _On(library, source.device):
+        kernel, (tiles, slabs), batch = _batch_plan(source, target, (start | out) % 16 == 0)
+        parts_at = counters_at = _NULL
+        if slabs > 1:
+            parts = library.empty(total, "float64", (slabs * target.size,))
+            parts_at = np.uint64(*library.pointers([parts]))
+        if slabs > 1 or not keep:
+            counters = library.zeros(total, "int32", (1 + tiles if slabs > 1 else 1,))
+            counters_at = np.uint64(*library.pointers([counters]))
         arguments = np.uint64(start), batch, np.uint64(out), np.float64(scale), np.int64(keep)
-        kernel((tiles, slabs), (THREADS,), (*arguments, *scratch))
-        return total, counters[0]
+        kernel((tiles, slabs), (THREADS,), (*arguments, parts_at, counters_at))
+        return total, None if keep else counters[0]

@@ -5,7 +5,7 @@ import re
 from pathlib import Path
 
 from gpu_ewc._backends import Variant
-from gpu_ewc._libraries import ITEMSIZE
+from gpu_ewc._libraries import ITEMSIZE, wide
 
 THREADS = 256
 CHUNK = 4096  # elements that one block takes at a time
@@ -38,6 +38,11 @@ def table_rows(variant: Variant) -> int:
     return _TABLE_BYTES // (8 * (2 + len(variant.dtypes)))
 
 
+def work(variant: Variant) -> str:
+    """The dtype of the arithmetic. The terms of a sum are not float64 unless the arrays are."""
+    return variant.work if variant.formula.writes else wide(*variant.dtypes)
+
+
 def scalar_count(variant: Variant) -> int:
     return max(1, len(variant.formula.scalars))
 
@@ -48,7 +53,7 @@ def _formula_macros(variant: Variant) -> dict[str, object]:
     arguments = [f"x[{k}]" for k in range(len(columns))]
     arguments += [f"s[{k}]" for k in range(len(formula.scalars))]
     return {
-        "WORK": variant.work,
+        "WORK": work(variant),
         "COLUMNS(X)": " ".join(columns),
         "APPLY(x, s)": f"{formula.name}({', '.join(arguments)})",
         "COLUMN_COUNT": len(columns),

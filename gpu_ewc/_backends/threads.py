@@ -57,14 +57,15 @@ def share(work: Callable[[], Any], useful: int, library: Library, keep_alive: An
         _pytorch_team()(_Callback(work), None, most, 0)
     else:
         helpers: list[Future[Any]] = []
-        with contextlib.suppress(
-            RuntimeError
-        ):  # Pools take no work once the main thread has ended.
+        held = [keep_alive]  # for helpers that outlive an interrupt
+        # Pools take no work once the main thread has ended.
+        with contextlib.suppress(RuntimeError):
             for _ in range(min(useful, most) - 1):
-                helpers.append(_pool(process).submit(lambda _: work(), keep_alive))
+                helpers.append(_pool(process).submit(lambda _: work(), held))
         try:
             work()
         finally:
             for helper in helpers:
                 if not helper.cancel():  # One that has not woken yet delays nothing.
                     helper.result()
+            held.clear()  # A cancelled job stays in the queue until a thread wakes.

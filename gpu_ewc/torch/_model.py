@@ -1,6 +1,8 @@
 """The plain model inside its wrappers, and its parameters under their plain names."""
 
 import contextlib
+from collections import defaultdict
+from collections.abc import Sequence
 from typing import Any
 
 import torch
@@ -69,6 +71,19 @@ def wide_zeros(like: Tensor) -> Tensor:
 
 def wide(tensor: Tensor) -> torch.dtype:
     return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
+    """These small tensors on the CPU, at one wait for each device and dtype that they have."""
+    results, kinds = list(tensors), defaultdict(list)
+    for index, tensor in enumerate(tensors):
+        if not tensor.is_cpu:
+            kinds[tensor.device, tensor.dtype].append(index)
+    for indices in kinds.values():
+        joined = torch.cat([tensors[i].reshape(-1) for i in indices]).cpu()
+        for i, part in zip(indices, joined.split([tensors[i].numel() for i in indices])):
+            results[i] = part.view(tensors[i].shape)
+    return results
 
 
 def no_autocast() -> contextlib.AbstractContextManager[Any]:

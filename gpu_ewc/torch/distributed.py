@@ -71,17 +71,21 @@ class Sharding(NamedTuple):
             return cls(tensor.device_mesh, tuple(tensor.placements), tensor.shape)
         return None
 
-    def join(self, part: Tensor, placements: Any = None) -> Any:
-        """A DTensor of which `part` is this rank's."""
+    def _on_mesh(self, part: Tensor, placements: Any) -> Any:
         stride = torch.empty(self.shape, device="meta").stride()
         return sys.modules[_DTENSOR].DTensor.from_local(
-            part, self.mesh, placements or self.placements, shape=self.shape, stride=stride
+            part, self.mesh, placements, shape=self.shape, stride=stride
         )
+
+    def join(self, part: Tensor) -> Any:
+        """A DTensor of which `part` is this rank's. An offloaded part stays on the host."""
+        return self._on_mesh(part, self.placements).to(part.device)
 
     def part_of(self, whole: Tensor) -> Tensor:
         """This rank's part of a tensor that every rank holds, with no communication."""
         split = sys.modules[_DTENSOR].distribute_tensor
-        return local(split(whole.detach(), self.mesh, self.placements, src_data_rank=None))
+        parts = split(whole.detach(), self.mesh, self.placements, src_data_rank=None)
+        return local(parts).to(whole.device)
 
     def _partial(self, everywhere: bool) -> list[Any]:
         partial = sys.modules[_DTENSOR].Partial()
@@ -89,8 +93,8 @@ class Sharding(NamedTuple):
 
     def part_of_sum(self, whole: Tensor, *, everywhere: bool) -> Tensor:
         """This rank's part of the sum over the shards' ranks, or over replicas' too."""
-        summed = self.join(whole, self._partial(everywhere))
-        return local(summed.redistribute(self.mesh, self.placements))
+        summed = self._on_mesh(whole, self._partial(everywhere))
+        return local(summed.redistribute(self.mesh, self.placements)).to(whole.device)
 
     def total(self, values: Tensor) -> Tensor:
         """The sum over the shards of something that each rank has computed from its own."""
@@ -124,28 +128,49 @@ def totals(values: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> d
     return result
 
 
-def gathered(value: Any, groups: list[Any]) -> list[Any]:
-    """Every rank's `value`, over all the ranks that these groups span together."""
-    values = [value]
-    for group in groups:
-        parts: list[Any] = [None] * dist.get_world_size(group)
-        dist.all_gather_object(parts, values, group=group)
-        values = [item for part in parts for item in part]
-    return values
+def compute_device(model: nn.Module) -> torch.device:
+    """Where the model runs. FSDP2 may keep its parameters on the host meanwhile."""
+    first: Any = next(model.parameters())
+    if Sharding.of(first) and first.device.type != first.device_mesh.device_type:
+        return torch.empty(0, device=first.device_mesh.device_type).device
+    return first.device  # type: ignore[no-any-return]
 
 
-def groups_of(shardings: Mapping[str, Sharding]) -> list[Any]:
-    return list(next(iter(shardings.values())).mesh.get_all_groups()) if shardings else []
+class Ranks(NamedTuple):
+    """The ranks that some process groups span together, and this rank's device."""
 
+    groups: list[Any]
+    device: torch.device
 
-@contextlib.contextmanager
-def together(groups: list[Any]) -> Iterator[None]:
-    """If the block fails on one rank it fails on all, so that none waits for the others forever."""
-    try:
-        yield
-    except Exception as error:
-        gathered(f"{type(error).__name__}: {error}", groups)
-        raise
-    if problem := next(filter(None, gathered(None, groups)), None):
-        kind = ValueError if problem.startswith("ValueError") else RuntimeError
-        raise kind(f"Another rank failed with {problem}")
+    @classmethod
+    def sharding(cls, model: nn.Module) -> "Ranks":
+        """The ranks over which `model` is sharded. For a whole model, this one alone."""
+        shardings = map(Sharding.of, model.parameters() if is_running() else ())
+        found = next(filter(None, shardings), None)
+        if found is None:
+            return cls([], torch.device("cpu"))
+        return cls(list(found.mesh.get_all_groups()), compute_device(model))
+
+    def gathered(self, value: Any) -> list[Any]:
+        """Every rank's `value`."""
+        values = [value]
+        for group in self.groups:
+            parts: list[Any] = [None] * dist.get_world_size(group)
+            # NCCL sends objects through the current GPU, which is 0 unless the script has set it.
+            on_gpu = self.device.type == "cuda"
+            with torch.cuda.device(self.device) if on_gpu else contextlib.nullcontext():
+                dist.all_gather_object(parts, values, group=group)
+            values = [item for part in parts for item in part]
+        return values
+
+    @contextlib.contextmanager
+    def together(self) -> Iterator[None]:
+        """If the block fails on one rank it fails on all, so that none waits for ever."""
+        try:
+            yield
+        except Exception as error:
+            self.gathered(f"{type(error).__name__}: {error}")
+            raise
+        if problem := next(filter(None, self.gathered(None)), None):
+            kind = ValueError if problem.startswith("ValueError") else RuntimeError
+            raise kind(f"Another rank failed with {problem}")

@@ -113,7 +113,7 @@ class EWC(Protector, Checkpointed):
         info = json.loads(json.dumps(getattr(fisher, "info", {"method": "given"})))
         view = self._view()
         shardings = distributed.shardings_of(view.parameters)
-        with distributed.together(distributed.groups_of(shardings)), torch.no_grad():
+        with distributed.Ranks.sharding(self.model).together(), torch.no_grad():
             given = (
                 fisher if batches is not None else task_state.checked_fisher(fisher, view, targets)
             )

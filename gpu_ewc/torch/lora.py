@@ -42,7 +42,9 @@ class Adapted(NamedTuple):
         return [self.weight, *(p for adapter in self.adapters for p in adapter[:2])]
 
     def _matrix(self, parameter: Any) -> Tensor:
-        whole = parameter.detach().full_tensor() if Sharding.of(parameter) else parameter.detach()
+        whole = parameter.detach()
+        if sharding := Sharding.of(parameter):
+            whole = whole.to(sharding.mesh.device_type).full_tensor()
         matrix: Tensor = whole.to(self.weight.device, _model.wide(self.weight)).flatten(1)
         return matrix.T if self.transposed else matrix
 
@@ -57,7 +59,7 @@ class Adapted(NamedTuple):
             return slice(None)
         if any(p.is_shard() and not p.is_shard(0) for p in sharding.placements):
             raise ValueError("A weight with a LoRA adapter has to be sharded along its first axis.")
-        return sharding.part_of(torch.arange(len(self.weight)))
+        return sharding.part_of(torch.arange(len(self.weight), device=self.weight.device))
 
     def merged(self, factors: list[tuple[Tensor, Tensor, float]] | None = None) -> Tensor:
         """W + Σ scale·BA as a new tensor, in at least float32."""

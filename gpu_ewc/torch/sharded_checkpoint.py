@@ -34,8 +34,8 @@ def save(ewc: "EWC", path: Path) -> None:
     import torch.distributed.checkpoint as checkpoint
 
     state: dict[str, Any] = {"fisher": ewc.fisher, "anchor": ewc.anchor}
-    world = [dist.group.WORLD]
-    folder = distributed.gathered(_SHARDS + os.urandom(8).hex(), world)[0]
+    world = distributed.Ranks([dist.group.WORLD], distributed.compute_device(ewc.model))
+    folder = world.gathered(_SHARDS + os.urandom(8).hex())[0]
     tensors = {
         section: {name: [t.shape, str(t.dtype).removeprefix("torch.")] for name, t in named.items()}
         for section, named in state.items()
@@ -46,7 +46,7 @@ def save(ewc: "EWC", path: Path) -> None:
     except checkpoint.CheckpointException as error:  # type: ignore[attr-defined]
         shutil.rmtree(path / folder, ignore_errors=True)
         raise OSError(f"Cannot save {os.fspath(path)!r}: {error}") from None
-    with distributed.together(world):
+    with world.together():
         if dist.get_rank() == 0:
             write_atomically(path / _HEADER, lambda file: file.write_text(json.dumps(header)))
             for stale in set(path.glob(f"{_SHARDS}*")) - {path / folder}:
@@ -58,7 +58,7 @@ def load(ewc: "EWC", path: Path) -> None:
 
     parameters = ewc._view().parameters
     shardings = distributed.shardings_of(parameters)
-    with distributed.together(distributed.groups_of(shardings)), reading(repr(os.fspath(path))):
+    with distributed.Ranks.sharding(ewc.model).together(), reading(repr(os.fspath(path))):
         if not (path / _HEADER).is_file():
             raise ValueError(f"it is a folder with no {_HEADER}, so gpu_ewc did not write it.")
         header = dict(json.loads((path / _HEADER).read_bytes()))
@@ -90,7 +90,7 @@ def load_state_dict(ewc: "EWC", state: Mapping[str, Any], what: str = "the state
     """Take on tensors that are placed like the model's parameters, on every rank or on none."""
     parameters = ewc._view().parameters
     shardings = distributed.shardings_of(parameters)
-    with distributed.together(distributed.groups_of(shardings)), reading(what):
+    with distributed.Ranks.sharding(ewc.model).together(), reading(what):
         ewc._check_header(state)
         parts = {**state, "new_fisher": None}
         for section in _SECTIONS:

@@ -1,5 +1,6 @@
 import shutil
-import tracemalloc
+import threading
+import weakref
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
@@ -9,6 +10,7 @@ import torch
 from gpu_ewc import ElasticWeightConsolidation, StreamingEWC
 from gpu_ewc._backends import threads
 
+from ..memory import traced_peak
 from ..processes import ROOT, script
 
 each_library = pytest.mark.parametrize("convert", [np.asarray, torch.from_numpy])
@@ -87,12 +89,19 @@ def test_a_step_needs_no_scratch_memory():
     ewc = StreamingEWC([params, params[:1].copy()])
     given = [params, params[:1].copy()], [np.asfortranarray(gradients), gradients[:1]]
     ewc.set_anchor(given[0])
-    ewc.pre_update(*given), ewc.penalty(given[0])
-    tracemalloc.start()
-    ewc.pre_update(*given), ewc.penalty(given[0])
-    peak = tracemalloc.get_traced_memory()[1]
-    tracemalloc.stop()
-    assert peak < 100_000
+    assert traced_peak(lambda: (ewc.pre_update(*given), ewc.penalty(given[0]))) < 100_000
+
+
+def test_a_pool_that_is_slow_to_wake_keeps_no_array_alive(monkeypatch):
+    busy, params = threading.Event(), np.ones(2_000_000)
+    with ThreadPoolExecutor(1) as pool:
+        pool.submit(busy.wait, 60)
+        monkeypatch.setattr(threads, "_pool", lambda _: pool)
+        monkeypatch.setattr(threads, "limit", lambda _: 2)
+        gradients = weakref.ref(StreamingEWC(params).pre_update(params, params.copy()))
+        alive = gradients() is not None
+        busy.set()
+    assert not alive
 
 
 def test_reversed_unaligned_and_broadcast_arrays():

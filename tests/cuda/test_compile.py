@@ -37,7 +37,9 @@ def variants():
 
 
 VARIANTS = list(dict.fromkeys(variants()))
-each_arch = pytest.mark.parametrize("arch", ["sm_80", "sm_90"])
+each_arch = pytest.mark.parametrize(
+    "arch", [pytest.param("sm_80", marks=pytest.mark.slow), "sm_90"]
+)
 
 
 def name(variant):
@@ -63,6 +65,14 @@ def assert_wide(compiled, variant):
     stores = sum(words[k] for k in variant.formula.writes)
     actual = wide_accesses(compiled, "ld"), wide_accesses(compiled, "st")
     assert actual in [(loads, stores), (2 * loads, 2 * stores)]  # The compiler may clone the loop.
+
+
+def test_a_sum_of_float32_widens_once_for_each_pack():
+    variant = Variant(FORMULAS["penalty"], ("float32",) * 3)
+    ptx = nvrtc.compile_source(cuda_source.tensors(variant), "sm_86").ptx
+    blocks = re.split(r"\$L__BB\w+:|\bbra\b", ptx)
+    (packed,) = (block for block in blocks if "ld.global" in block and ".v4." in block)
+    assert ".f32" in packed and len(re.findall(r"^\s*(?!mov)\S*\.f64", packed, re.M)) <= 2
 
 
 @each_arch

@@ -1,4 +1,4 @@
-"""What only a real GPU can show: streams, synchronisation, allocation and graph capture."""
+"""Streams, synchronisation, allocation, graph capture and several devices."""
 
 import pytest
 import torch
@@ -21,6 +21,7 @@ def values(tensors):
     return torch.cat([t.cpu() for t in tensors]).unique().tolist()
 
 
+@pytest.mark.real_gpu
 def test_a_step_neither_synchronises_nor_allocates():
     import cupy
 
@@ -36,6 +37,7 @@ def test_a_step_neither_synchronises_nor_allocates():
     assert values(gradients) == [6]
 
 
+@pytest.mark.real_gpu
 def test_a_step_runs_on_the_current_stream():
     ewc, params, gradients = anchored()
     torch.cuda.synchronize()
@@ -47,6 +49,7 @@ def test_a_step_runs_on_the_current_stream():
     assert values(gradients) == [12]
 
 
+@pytest.mark.real_gpu
 def test_a_step_can_be_captured_in_a_graph():
     ewc, params, gradients = anchored()
     graph = torch.cuda.CUDAGraph()

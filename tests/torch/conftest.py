@@ -6,7 +6,6 @@ import torch
 def seeded():
     torch.manual_seed(0)
     torch.set_num_threads(1)
-    torch.backends.cudnn.allow_tf32 = False
 
 
 @pytest.fixture(params=["cpu", pytest.param("cuda", marks=pytest.mark.gpu)])

@@ -1,6 +1,7 @@
 """What each rank checks. Every one also works out the answer of a single process."""
 
 import copy
+import functools
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -10,16 +11,18 @@ import torch
 import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
-from torch.distributed.fsdp import FullyShardedDataParallel, fully_shard
+from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
 from gpu_ewc.torch import EWC, AdamW, OnlineEWC
 
+from ..standins import machine
 from ..test_monitor import Alarms
 from .training import step
 
-RANK, WORLD, FOLDER, DEVICE = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4]
+RANK, WORLD, FOLDER, KIND = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4]
+DEVICE = torch.device(KIND, RANK if KIND == "cuda" else None)
 
 
 def network():
@@ -31,10 +34,12 @@ def network():
     return model.to(DEVICE)
 
 
-def shard(model):
-    mesh = init_device_mesh(DEVICE, (WORLD,))
-    fully_shard(model[2], mesh=mesh)
-    return fully_shard(model, mesh=mesh)
+def shard(model, **options):
+    if KIND == "cuda":
+        torch.cuda.set_device(DEVICE)  # which FSDP2 needs, and DDP does not
+    mesh = init_device_mesh(KIND, (WORLD,))
+    fully_shard(model[2], mesh=mesh, **options)
+    return fully_shard(model, mesh=mesh, **options)
 
 
 TOKENS = torch.randint(7, (2, 9, 2), generator=torch.Generator().manual_seed(1)).to(DEVICE)
@@ -43,13 +48,20 @@ PARTS = [[slice(0, 9)]] if WORLD == 1 else [[slice(0, 4), slice(4, 7)], [slice(7
 OWN, ALL = [tuple(TOKENS[:, part]) for part in PARTS[RANK]], [tuple(TOKENS)]
 
 
+def barrier():
+    dist.all_reduce(torch.zeros(1, device=DEVICE))  # The stand-ins have no `dist.barrier`.
+
+
 def whole(tensors):
-    return {n: t.full_tensor() if isinstance(t, DTensor) else t for n, t in tensors.items()}
+    return {
+        n: t.to(DEVICE).full_tensor() if isinstance(t, DTensor) else t for n, t in tensors.items()
+    }
 
 
 def same(ours, theirs):
     ours = whole(ours) if isinstance(ours, dict) else ours
-    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=1e-6)
+    floor = 1e-6 if KIND == "cpu" else 1e-5  # Offloaded steps round as the CPU does.
+    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=floor, check_device=False)
 
 
 def loss(model, i=0):
@@ -122,7 +134,7 @@ def shards():
         ours.save(FOLDER / f"shards-{WORLD}")
     assert len(list((FOLDER / f"shards-{WORLD}").iterdir())) == 2
     theirs.save(FOLDER / f"whole-{WORLD}")
-    dist.barrier()
+    barrier()
     # Among these are the checkpoints of earlier runs, with other numbers of ranks.
     for path in [*sorted(FOLDER.glob("shards-*")), FOLDER / f"whole-{WORLD}"]:
         for model in ours.model, theirs.model:
@@ -139,6 +151,24 @@ def shards():
     assert loaded.penalty() == ours.penalty()
 
 
+def offloaded():
+    wrap = functools.partial(shard, offload_policy=CPUOffloadPolicy(pin_memory=KIND == "cuda"))
+    ours, _ = against_one_process(wrap, "online")
+    assert {f.to_local().device.type for f in ours.fisher.values()} == {"cpu"}
+    ours.save(FOLDER / f"offloaded-{WORLD}")
+    loaded = EWC(ours.model, 0.0)
+    loaded.load(FOLDER / f"offloaded-{WORLD}")
+    assert loaded.penalty() == ours.penalty()
+    sharded_lora(wrap)
+
+
+def replicas_keep_to_their_own_gpu():
+    ewc = EWC(network(), 1.0)
+    ewc.consolidate(OWN, process_group=dist.group.WORLD)
+    assert ewc.fisher_info["samples"] == 9
+    assert not machine.served or machine.state().contexts == 1 << RANK
+
+
 def sharded_after_consolidating():
     single, model = network(), network()
     pairs = [(each, EWC(each, 5.0)) for each in (single, model)]
@@ -149,7 +179,7 @@ def sharded_after_consolidating():
     same(model.state_dict(), single.state_dict())
 
 
-def sharded_lora():
+def sharded_lora(wrap=shard):
     import peft
 
     def build():
@@ -158,7 +188,7 @@ def sharded_lora():
         config = peft.LoraConfig(r=2, target_modules=["0", "2.2", "3"], init_lora_weights=False)
         return peft.inject_adapter_in_model(config, model)
 
-    single, model = build(), shard(build())
+    single, model = build(), wrap(build())
     pairs = (single, EWC(single, 5.0)), (model, EWC(model, 5.0))
     (_, theirs), (_, ours) = pairs
     theirs.consolidate(ALL), ours.consolidate(OWN)
@@ -176,14 +206,16 @@ def other_engines():
 
 torch.set_num_threads(1)
 dist.init_process_group(
-    "gloo" if DEVICE == "cpu" else "nccl",
+    "gloo" if KIND == "cpu" else "cuda:gloo" if machine.served else "nccl",
     f"file://{FOLDER}/store-{WORLD}",
     timedelta(seconds=60),
     WORLD,
     RANK,
 )
-for check in replicas, shards, sharded_after_consolidating, sharded_lora, other_engines:
+CHECKS = [replicas, shards, sharded_after_consolidating, sharded_lora]
+CHECKS += [other_engines] if KIND == "cpu" else [offloaded]
+for check in [replicas_keep_to_their_own_gpu] * (KIND == "cuda") + CHECKS:
     check()
-    print(check.__name__, "passed", flush=True)
-dist.barrier()
+print("passed")
+barrier()
 dist.destroy_process_group()

@@ -12,7 +12,7 @@ from ..test_monitor import Alarms
 from .models import Net, mlp
 from .training import Twins, groups, step
 
-on_each_backend = only("torch", "torch-array_api", "emulated-torch", "gpu-torch")
+on_each_backend = only("torch", "torch-array_api", "gpu-torch")
 DENSE = [
     *"Adadelta Adafactor Adagrad Adam Adamax AdamW ASGD NAdam RAdam RMSprop Rprop SGD".split()  # noqa: SIM905
 ]

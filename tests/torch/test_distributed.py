@@ -13,11 +13,12 @@ from .models import mlp
 
 def run(world, folder, device):
     def rank(index):
-        arguments = "-m", "tests.torch.ranks", index, world, folder, device
+        arguments = ["-m", "tests.standins"] * (device == "cuda")
+        arguments += "-m", "tests.torch.ranks", index, world, folder, device
         return python(*arguments, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo").stdout
 
     with ThreadPoolExecutor(world) as pool:
-        assert [out.count(" passed") for out in pool.map(rank, range(world))] == [5] * world
+        assert [out.split()[-1] for out in pool.map(rank, range(world))] == ["passed"] * world
 
 
 def test_two_and_then_three_ranks_equal_one_process(tmp_path):
@@ -26,8 +27,8 @@ def test_two_and_then_three_ranks_equal_one_process(tmp_path):
 
 
 @pytest.mark.gpu
-def test_one_gpu_rank(tmp_path):
-    run(1, tmp_path, "cuda")
+def test_one_rank_on_each_of_two_gpus(tmp_path):
+    run(min(2, torch.cuda.device_count()), tmp_path, "cuda")
 
 
 def test_deepspeed_is_refused_by_name():

@@ -108,21 +108,14 @@ def test_the_model_may_move(device, dtype):
     torch.testing.assert_close(t.model[0].bias.grad, expected.to(device, dtype))
 
 
-def test_the_state_follows_a_change_of_device(emulated, monkeypatch):
-    from gpu_ewc._libraries import Torch
-
-    t, layout = Twins(), Torch.layout
+@pytest.mark.gpu
+def test_the_state_follows_a_change_of_device():
+    t, last = Twins(device="cuda"), torch.device("cuda", torch.cuda.device_count() - 1)
     online, expected = OnlineEWC(t.model, 1.0, detector=Alarms()), t.penalty(t.model).item()
-    states = t.ewc.fisher, t.ewc.anchor, online.fisher, online.held_fisher
-    old = {a.data_ptr() for state in states for a in state.values()}
-
-    def moved(self, array):
-        return layout(self, array)._replace(device=f"cuda:{int(array.data_ptr() not in old)}")
-
-    monkeypatch.setattr(Torch, "layout", moved)
-    assert (t.ewc.penalty().item(), online.penalty()) == (pytest.approx(expected), 0)
-    assert {launch[2] for launch in emulated.launches[-1:]} == {1}
-    assert not old & {a.data_ptr() for x in (t.ewc, online) for a in x.fisher.values()}
+    for device in last, torch.device("cpu"):
+        t.model.to(device)
+        assert (t.ewc.penalty().item(), online.penalty()) == (pytest.approx(expected), 0)
+        assert {a.device for x in (t.ewc, online) for a in x.fisher.values()} == {device}
 
 
 def test_compiled_models_and_losses():

@@ -95,7 +95,7 @@ def test_a_closure_and_a_grad_scaler(device):
     torch.testing.assert_close(ours.step(lambda: torch.tensor(2.0, device=device)), expected)
 
 
-@only("torch", "emulated-torch", "gpu-torch")
+@only("torch", "gpu-torch")
 def test_a_small_penalty_survives_a_bfloat16_gradient(kit):
     # The mean moves from −1 by half of (g + pull) − (−1): in bfloat16, 1 + 2⁻¹² would be 1.
     model = Net(None, p=kit([0.0], "bfloat16"))

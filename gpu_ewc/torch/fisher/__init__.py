@@ -11,7 +11,7 @@ from tqdm.auto import tqdm
 
 from gpu_ewc import _settings
 from gpu_ewc.torch import _model, distributed
-from gpu_ewc.torch.distributed import Sharding
+from gpu_ewc.torch.distributed import Ranks, Sharding
 from gpu_ewc.torch.fisher.batches import limited
 from gpu_ewc.torch.fisher.estimator import Estimator
 from gpu_ewc.torch.fisher.evaluation import evaluating
@@ -116,23 +116,25 @@ def diagonal_fisher(
     objective = Objective(model, kind, log_likelihood, generator, max_samples is None)
     bar = tqdm(batches, "Fisher", leave=False, unit="batch", delay=3, disable=not progress)
     with bar, evaluating(model, targets.values()):
-        data = limited(bar, next(model.parameters()).device, max_samples)
+        device = distributed.compute_device(model)
+        data = limited(bar, device, max_samples)
         estimator: Estimator | ShardedEstimator
         if distributed.sharded_modules(model):
             estimator = ShardedEstimator(objective, targets)
             estimator.run(data)
-            groups, sums = estimator.groups, estimator.totals.result()
+            ranks, sums = estimator.ranks, estimator.totals.result()
         else:
-            groups = [process_group] if process_group else []
-            with distributed.together(groups):
+            ranks = Ranks([process_group] if process_group else [], device)
+            with ranks.together():
                 estimator = Estimator(objective, targets)
                 estimator.run(data)
             sums = estimator.totals.result()
             for total in sums.values() if process_group else ():
                 torch.distributed.all_reduce(total, group=process_group)
-        peaks = {name: float(total.max()) for name, total in sums.items() if total.numel()}
+        found = {name: total.max() for name, total in sums.items() if total.numel()}
+        peaks = dict(zip(found, map(float, _model.on_host(list(found.values())))))
         own = estimator.samples, estimator.kinds, dict(estimator.routes), peaks
-        counts, kinds, routes, all_peaks = zip(*distributed.gathered(own, groups))
+        counts, kinds, routes, all_peaks = zip(*ranks.gathered(own))
         _check(sum(counts), [item for each in all_peaks for item in each.items()])
         torch._foreach_div_(list(sums.values()), sum(counts))
     return _fisher(

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gpu_ewc.torch._model import no_autocast
+from gpu_ewc.torch._model import no_autocast, on_host
 from gpu_ewc.torch.fisher import batches, ownership
 from gpu_ewc.torch.fisher.independence import Independence, precision_of
 from gpu_ewc.torch.fisher.likelihood import Directions
@@ -77,20 +77,21 @@ class _Backward:
         self._marks = watermark, marks
         self._uses |= uses  # A reentrant checkpoint makes its taps only in the backward pass.
 
-    def _place(self, key: _Key, tapped: Tapped, delta: Tensor, _: Any = None) -> Any:
+    def _judge(self, key: _Key, tapped: Tapped, shape: torch.Size, verdict: Any) -> None:
+        placement, sure = verdict
+        self.placements[key] = placement
+        # Rows that are merged with the samples' may be divided up anew in each batch, as ragged
+        # sequences are, unless the model itself views them as one block for each sample.
+        merged = placement and shape[placement.axis] != len(self._output)
+        self.conclusive &= sure and (not merged or id(tapped) in self._graph.regrouped)
+
+    def _place(self, key: _Key, tapped: Tapped, delta: Tensor) -> Any:
         """How to arrange this tap's tensors, or None if its parameters must go the slow way."""
-        samples, placement = len(self._output), self.placements.get(key)
         if self._marks:
-            watermark, marks = self._marks
-            placement, sure = watermark.judge(
-                marks.get(key), ownership.magnitudes(delta, tapped.rows)
-            )
-            self.placements[key] = placement
-            # Rows that are merged with the samples' may be divided up anew in each batch, as ragged
-            # sequences are, unless the model itself views them as one block for each sample.
-            merged = placement and delta.shape[tapped.rows[placement.axis]] != samples
-            self.conclusive &= sure and (not merged or id(tapped) in self._graph.regrouped)
-        placement = ownership.FIRST if samples == 1 else placement
+            (watermark, marks), plain = self._marks, ownership.magnitudes(delta, tapped.rows)
+            self._judge(key, tapped, plain.shape, watermark.judge(marks.get(key), plain))
+        samples = len(self._output)
+        placement = ownership.FIRST if samples == 1 else self.placements.get(key)
         rows = [delta.shape[axis] for axis in tapped.rows]
         if factors := placement and placement.factors(rows, samples):
             return partial(ownership.arranged, rows=tapped.rows, factors=factors, samples=samples)
@@ -98,8 +99,21 @@ class _Backward:
         return None
 
     def compare(self, vector: Tensor) -> None:
-        self._run(vector, self._place, True)
-        self._marks = None
+        """Judge every tap now, by a mirrored pass, at a single wait for the device."""
+        assert self._marks
+        (watermark, marks), self._marks = self._marks, None
+        taps: dict[_Key, tuple[Tapped, Tensor]] = {}
+
+        def record(key: _Key, tapped: Tapped, delta: Tensor, _: Any) -> None:
+            taps[key] = tapped, ownership.magnitudes(delta, tapped.rows)
+
+        self._run(watermark.apply(vector, mirrored=True), record, True)
+        found = on_host([*marks.values(), *(values for _, values in taps.values())])
+        marks = dict(zip(marks, found))
+        for (key, (tapped, _)), values in zip(taps.items(), found[len(marks) :]):
+            self._judge(key, tapped, values.shape, watermark.judge(marks.get(key), values, True))
+            if self.placements[key] is None and len(self._output) > 1:
+                self.slow.update(name for name, _ in tapped.makers)
 
     def accumulate(self, vector: Tensor, several: bool, retain: bool) -> None:
         shared: dict[str, list[Term]] = defaultdict(list)
@@ -213,7 +227,8 @@ class Estimator:
         backward.mark(vector, Watermark(output, self._precision))
         if reentrant:  # Uses with no rule inside a checkpoint are not in the graph until now.
             backward.slow |= {name for name, p in self._parameters.items() if p.grad is not None}
-        if directions.passes > 1:
+        # Judging taps in the pass that uses them saves a pass, but waits for a GPU at each one.
+        if directions.passes > 1 or not output.is_cpu:
             backward.compare(vector)
 
     def _add_slow(

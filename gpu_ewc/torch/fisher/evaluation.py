@@ -14,8 +14,35 @@ from gpu_ewc.torch._model import is_a
 
 
 def set_for_now(stack: contextlib.ExitStack, target: Any, name: str, value: Any) -> None:
-    stack.callback(setattr, target, name, getattr(target, name))
+    before = getattr(target, name)
     setattr(target, name, value)
+    stack.callback(setattr, target, name, before)
+
+
+def _switch_off_tf32(stack: contextlib.ExitStack) -> None:
+    """cuDNN rounds float32 to TF32 by default, which moves a ResNet's Fisher by several percent."""
+    backends: Any = torch.backends
+    operations = [backends.cuda.matmul, backends.cudnn.conv, backends.cudnn.rnn]
+    operations += [backends.mkldnn.matmul, backends.mkldnn.conv, backends.mkldnn.rnn]
+    before = [operation.fp32_precision for operation in operations]
+
+    @stack.callback
+    def restore() -> None:
+        for operation, precision in zip(operations, before):
+            if operation.fp32_precision != precision:
+                operation.fp32_precision = "none"  # which inherits, as it may have done before
+            if operation.fp32_precision != precision:
+                operation.fp32_precision = precision
+
+    # PyTorch has two older switches too, and refuses to read one that disagrees with the new ones.
+    with contextlib.suppress(RuntimeError):
+        set_for_now(stack, backends.cudnn, "allow_tf32", False)
+    with contextlib.suppress(RuntimeError):
+        stack.callback(torch.set_float32_matmul_precision, torch.get_float32_matmul_precision())
+        torch.set_float32_matmul_precision("highest")
+    for operation in operations:
+        if operation.fp32_precision != "none":
+            operation.fp32_precision = "ieee"
 
 
 def _keep_buffers(stack: contextlib.ExitStack, module: nn.Module) -> None:
@@ -49,10 +76,11 @@ def _keep_checkpointing(stack: contextlib.ExitStack, layer: nn.Module) -> None:
 def evaluating(
     model: nn.Module, targets: Iterable[nn.Parameter], checkpointing: bool = True
 ) -> Iterator[None]:
-    """Dropout off and gradients on. Modes, buffers and `.grad` come back whatever happens."""
+    """Dropout and TF32 off, gradients on. Modes, buffers and `.grad` always come back."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
+        _switch_off_tf32(stack)
         if "torch._dynamo" in sys.modules:
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         # Autocast would reuse a weight's cast from a pass without gradients in one with them.

@@ -10,10 +10,12 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from gpu_ewc.torch._model import is_a
+from gpu_ewc.torch.distributed import compute_device
 from gpu_ewc.torch.fisher import batches
 from gpu_ewc.torch.fisher.padding import IGNORED, Example, Padding, pack_decoder
 
 _LABEL_KEYS = "labels", "label", "targets", "target", "y"
+_PROBED = 8  # tokens on which the model's own loss is tried
 
 
 def not_logits(
@@ -109,7 +111,7 @@ class Reader:
 
     def _checked(self, labels: Any) -> Tensor:
         try:
-            tensor = torch.as_tensor(labels, device=next(self._model.parameters()).device)
+            tensor = torch.as_tensor(labels, device=compute_device(self._model))
         except (TypeError, ValueError, RuntimeError):
             raise not_logits(f"The targets are a {type(labels).__name__}") from None
         if tensor.is_floating_point():
@@ -162,16 +164,31 @@ class Reader:
         row = batches.take(Example((tokens,), kwargs, None, None), [0]).kwargs
         if isinstance(row.get("attention_mask"), Tensor):
             row["attention_mask"] = torch.ones_like(row["attention_mask"])
+        tensors = {name: x for name, x in row.items() if isinstance(x, Tensor)}
+        if all(x.shape[:2] == (1, tokens.shape[1]) for x in tensors.values()):
+            # One label moves the mean loss of a long row by less than rounding does.
+            short = {name: x[:, :_PROBED].contiguous() for name, x in tensors.items()}
+            with contextlib.suppress(RuntimeError, ValueError):  # The model needs its full length.
+                return self._ignores_first_label(row | short, tokens[:1, :_PROBED])
+        return self._ignores_first_label(row, tokens[:1])
+
+    @torch.no_grad()
+    def _ignores_first_label(self, row: dict[str, Any], tokens: Tensor) -> bool | None:
+        """A GPU does not repeat a loss exactly, so column 0's effect is set against column 1's."""
+        logits = self.forward(Example((), row, None, None))
+        if logits.ndim != 3:
+            return False
+        # Of the two columns, the one that position 0 predicts moves the loss by its whole range.
+        best, worst = logits[0, 0].argmax(), logits[0, 0].argmin()
         losses = []
-        with torch.no_grad():
-            logits = self.forward(Example((), row, None, None))
-            if logits.ndim != 3:
-                return False
-            for label in (ends := [logits[0, 0].argmin(), logits[0, 0].argmax()]):
-                labels = tokens.new_ones((1, tokens.shape[1]), dtype=torch.long)
-                labels[0, 0] = label
-                losses.append(_field(self._model(**row, labels=labels), "loss"))
-        return None if losses[0] is None or ends[0] == ends[1] else torch.equal(*losses)
+        for columns in slice(0), slice(0, 1), slice(1, 2):
+            labels = best.repeat(tokens.shape[:2])
+            labels[0, columns] = worst
+            losses.append(_field(self._model(**row, labels=labels), "loss"))
+        if losses[0] is None:
+            return None
+        first, second = (abs(float((loss - losses[0]).sum())) for loss in losses[1:])
+        return True if first < 0.1 * second else False if first > 0.2 * second else None
 
     def _call(self, example: Example) -> Any:
         def cast(x: Any) -> Any:

@@ -51,7 +51,7 @@ def _counted(logits: Tensor, example: Example) -> Tensor | None:
             f"classes last, needs {shape[:-1]}",
             "-cross_entropy(model(x), y, reduction='none').reshape(len(x), -1).sum(1)",
         )
-    if int(labels.min()) >= 0:
+    if counted is None and int(labels.min()) >= 0:
         return counted
     wanted = labels.to(logits.device) != IGNORED
     return wanted if counted is None else counted & wanted
@@ -70,9 +70,11 @@ def of_logits(
 ) -> Directions:
     counted, classes = _counted(logits, example), logits.shape[-1]
     logits, positions = logits.detach(), logits[0].numel() // classes
+    total = positions * len(logits)
     if counted is not None:
         counted = counted.reshape(len(logits), -1)
-        positions = int(counted.sum(1).max())
+        lengths = counted.sum(1).tolist()
+        positions, total = max(lengths), sum(lengths)
     if kind == "auto":
         kind = "exact" if positions * classes <= AUTO_EXACT_LIMIT else "sampled"
     if kind == "exact":
@@ -85,10 +87,11 @@ def of_logits(
         everywhere = logits.new_ones(len(logits), positions, dtype=torch.bool)
         return _exact(logits, everywhere if counted is None else counted, positions)
     flat, kept = logits.reshape(-1, classes), None if counted is None else counted.flatten()
-    draws = _labels(example, flat, kept) if kind == "empirical" else _noise(generator, flat, kept)
+    empirical = kind == "empirical"
+    draws = _labels(example, flat, kept) if empirical else _noise(generator, flat, kept, total)
     vector = _score(flat, draws)
     if kept is not None:
-        vector.index_fill_(0, (~kept).nonzero()[:, 0], 0)
+        vector.index_fill_(0, kept.byte().argsort()[: len(kept) - total], 0)
     vector = vector.view(logits.shape)
     return Directions(kind, int(positions > 0), lambda _, rows: vector[rows])
 
@@ -98,15 +101,16 @@ def _labels(example: Example, logits: Tensor, kept: Tensor | None) -> Tensor:
         raise ValueError('kind="empirical" needs labels. Add them, or use kind="sampled".')
     labels = example.labels.to(logits.device).flatten()
     labels = labels if kept is None else labels * kept
-    for label in map(int, labels.aminmax()):
+    for label in torch.stack(labels.aminmax()).tolist():
         if not 0 <= label < logits.shape[1]:
             raise ValueError(f"A label is {label}, but there are {logits.shape[1]} classes.")
     return labels
 
 
-def _noise(generator: torch.Generator | None, logits: Tensor, kept: Tensor | None) -> Tensor:
-    """A uniform number for each position. Padding draws none, so it changes no label."""
-    count = len(logits) if kept is None else int(kept.sum())
+def _noise(
+    generator: torch.Generator | None, logits: Tensor, kept: Tensor | None, count: int
+) -> Tensor:
+    """A uniform number for each of `count` positions. Padding draws none, and changes no label."""
     device = generator.device if generator else logits.device
     noise = torch.rand(count, generator=generator, device=device, dtype=wide(logits))
     noise = noise.to(logits.device)

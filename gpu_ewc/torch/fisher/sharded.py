@@ -14,7 +14,7 @@ import torch.distributed as dist
 from torch import Tensor, nn
 
 from gpu_ewc.torch import distributed
-from gpu_ewc.torch.distributed import Sharding, local
+from gpu_ewc.torch.distributed import Ranks, Sharding, local
 from gpu_ewc.torch.fisher import batches
 from gpu_ewc.torch.fisher.objective import PER_SAMPLE, Objective
 from gpu_ewc.torch.fisher.totals import Totals
@@ -24,9 +24,7 @@ class ShardedEstimator:
     def __init__(self, objective: Objective, parameters: Mapping[str, nn.Parameter]) -> None:
         self._objective, self._parameters = objective, parameters
         self.shardings = distributed.shardings_of(parameters)
-        self.groups = distributed.groups_of(
-            distributed.shardings_of(dict(objective.model.named_parameters()))
-        )
+        self.ranks = Ranks.sharding(objective.model)
         self.totals = Totals({name: local(p.detach()) for name, p in parameters.items()})
         self.samples = 0
         self.kinds: set[str] = set()
@@ -37,9 +35,9 @@ class ShardedEstimator:
         if name in self.shardings:
             square = self.shardings[name].part_of_sum(square, everywhere=True)
         else:
-            for group in self.groups:
+            for group in self.ranks.groups:
                 dist.all_reduce(square, group=group)
-        self.totals.sums[name] += square
+        self.totals.sums[name] += square.to(self.totals.sums[name].device)
 
     @contextlib.contextmanager
     def _hooked(self) -> Iterator[None]:
@@ -74,16 +72,16 @@ class ShardedEstimator:
         return self._parameters[name].grad is not None
 
     def run(self, data: Iterable[Any]) -> None:
-        samples, device = _one_by_one(data), next(self._objective.model.parameters()).device
+        samples, device = _one_by_one(data), self.ranks.device
         spare: Any = None
         with self._hooked():
             while True:
-                with distributed.together(self.groups):
+                with self.ranks.together():
                     sample = next(samples, None)
                 # A rank that has run out still takes part, with a sample that counts for nothing.
                 offered = sample if sample is None or spare is None else True
                 offered = batches.to_device(offered, torch.device("cpu"))
-                offers = [x for x in distributed.gathered(offered, self.groups) if x is not None]
+                offers = [x for x in self.ranks.gathered(offered) if x is not None]
                 if not offers:
                     return
                 spare = batches.to_device(offers[0], device) if spare is None else spare
@@ -93,11 +91,11 @@ class ShardedEstimator:
         objective = self._objective
         sample = objective.read(sample)
         output = objective.forward(sample)
-        with distributed.together(self.groups):
+        with self.ranks.together():
             output = objective.checked(sample, output)
             directions = objective.directions(sample, output)
         count = directions.passes * counts
-        for k in range(max(1, *distributed.gathered(count, self.groups))):
+        for k in range(max(1, *self.ranks.gathered(count))):
             if k:  # FSDP2 has freed the parameters that a second backward pass would need.
                 output = objective.checked(sample, objective.forward(sample))
             output.backward(

@@ -5,6 +5,7 @@ it fills tiles of the gradient of the parameter seen as a matrix: [samples, rows
 """
 
 import bisect
+import functools
 import math
 from collections.abc import Sequence
 from typing import NamedTuple
@@ -16,7 +17,16 @@ from gpu_ewc import ops
 
 #: Elements in a tile, which is written and squared while it is still in the last-level cache.
 _TILE = {True: 1 << 22, False: 1 << 23}  # by is_cpu
+#: A large model would need more such tiles than the host can launch while the GPU works through
+#: them. Its tiles grow to a sixteenth of the Fisher's size, up to this many bytes.
+_LARGEST_TILE = 1 << 28
 _TILE_ROWS = 128  # below which a matrix product gets slow
+
+
+def _taken(tensor: Tensor, samples: slice | None, dtype: torch.dtype) -> Tensor:
+    """These samples, or all. Even a call that does nothing costs a GPU's host microseconds."""
+    tensor = tensor if samples is None else tensor[samples]
+    return tensor if tensor.dtype is dtype else tensor.to(dtype)
 
 
 class Dense(NamedTuple):
@@ -24,8 +34,8 @@ class Dense(NamedTuple):
 
     values: Tensor
 
-    def part(self, samples: slice, dtype: torch.dtype) -> "Dense":
-        values = self.values[samples]
+    def part(self, samples: slice | None, dtype: torch.dtype) -> "Dense":
+        values = _taken(self.values, samples, self.values.dtype)
         return Dense(values.to(dtype) if values.shape[1] == 1 else values.sum(1, True, dtype=dtype))
 
     def fill(self, tile: Tensor, start: int, add: bool) -> None:
@@ -41,12 +51,16 @@ class Outer(NamedTuple):
     #: Which of the two is the output's gradient, and so differs from one pass to the next.
     changing: int = 0
 
-    def part(self, samples: slice, dtype: torch.dtype) -> "Outer":
-        return Outer(self.left[samples].to(dtype), self.right[samples].to(dtype))
+    def part(self, samples: slice | None, dtype: torch.dtype) -> "Outer":
+        return Outer(_taken(self.left, samples, dtype), _taken(self.right, samples, dtype))
 
     def fill(self, tile: Tensor, start: int, add: bool) -> None:
-        left = self.left[:, :, start : start + tile.shape[1]].mT
-        tile.view(*left.shape[:2], -1).baddbmm_(left, self.right, beta=int(add))
+        left, (samples, rows, _) = self.left.mT, tile.shape
+        if left.shape[0] != samples:  # The groups of a convolution
+            tile = tile.view(*left.shape[:2], -1)
+        elif left.shape[1] != rows:
+            left = left.narrow(1, start, rows)
+        tile.baddbmm_(left, self.right, beta=int(add))
 
 
 class Convolution(NamedTuple):
@@ -58,14 +72,14 @@ class Convolution(NamedTuple):
     axes: list[tuple[int, int, int]]  # the kernel's size, stride and dilation
     groups: int
 
-    def part(self, samples: slice, dtype: torch.dtype) -> Outer:
-        patches, n = self.inputs[samples].to(dtype), len(self.axes)
+    def part(self, samples: slice | None, dtype: torch.dtype) -> Outer:
+        patches, n = _taken(self.inputs, samples, dtype), len(self.axes)
         if any(self.padding):
             patches = torch.nn.functional.pad(patches, self.padding)
         for axis, (size, stride, dilation) in enumerate(self.axes, 3):
             patches = patches.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
         patches = patches.permute(0, 2, *range(3 + n, 3 + 2 * n), 1, *range(3, 3 + n))
-        deltas = self.deltas[samples].to(dtype).transpose(1, 2)
+        deltas = _taken(self.deltas, samples, dtype).transpose(1, 2)
         shape = len(deltas) * self.groups, -1, math.prod(deltas.shape[2:])
         return Outer(deltas.reshape(shape).mT, patches.reshape(shape).mT)
 
@@ -76,9 +90,9 @@ class Lookup(NamedTuple):
     ids: Tensor
     deltas: Tensor
 
-    def part(self, samples: slice, dtype: torch.dtype) -> "_SortedLookup":
-        ids, order = self.ids[samples].flatten().sort(stable=True)
-        deltas = self.deltas[samples].flatten(0, 1)[order].to(dtype)
+    def part(self, samples: slice | None, dtype: torch.dtype) -> "_SortedLookup":
+        ids, order = _taken(self.ids, samples, self.ids.dtype).flatten().sort(stable=True)
+        deltas = _taken(self.deltas, samples, dtype).flatten(0, 1)[order]
         return _SortedLookup(ids.tolist(), ids, order // self.ids.shape[1], deltas)
 
 
@@ -111,24 +125,28 @@ def _add_rows(target: Tensor, rows: Tensor, values: Tensor) -> Tensor:
 
 def add_samples(total: Tensor, samples: Tensor) -> None:
     """total += Σ samples² over axis 0."""
-    if len(samples) == 1:
+    if samples.shape[0] == 1:
         sample = samples.reshape(total.shape).to(total.dtype)
         total.addcmul_(sample, sample)
-    elif samples.numel() < 1 << 17:  # too small to repay the kernel's set-up
+    elif samples.is_cpu and samples.numel() < 1 << 17:  # too small to repay the kernel's set-up
         total += samples.to(total.dtype).square().sum(0).view(total.shape)
     else:
-        ops.sum_squares(samples, total.view(samples.shape[1:]), 1.0, None, keep=True)
+        shape = samples.shape[1:]
+        ops.sum_squares(
+            samples, total if total.shape == shape else total.view(shape), 1.0, None, True
+        )
 
 
-def add_squares(total: Tensor, terms: Sequence[Term]) -> None:
+def add_squares(total: Tensor, terms: Sequence[Term], model_size: int) -> None:
     """Add each sample's squared gradient, the sum of `terms`, to the contiguous `total`."""
     first, lookups = terms[0], [term for term in terms if isinstance(term, Lookup)]
     if len(terms) == 1 and isinstance(first, Dense):
-        add_samples(total, first.part(slice(None), total.dtype).values.flatten(1))
+        add_samples(total, first.part(None, total.dtype).values.flatten(1))
     elif len(lookups) == len(terms):
         _add_lookups(total, lookups)
     elif total.numel():
-        _add_tiles(total.view(len(total) if total.ndim else 1, -1), terms)
+        matrix = total if total.ndim == 2 else total.view(len(total) if total.ndim else 1, -1)
+        _add_tiles(matrix, terms, model_size)
 
 
 def _add_lookups(total: Tensor, terms: list[Lookup]) -> None:
@@ -141,34 +159,45 @@ def _add_lookups(total: Tensor, terms: list[Lookup]) -> None:
     _add_rows(total, pairs % len(total), sums.square_())
 
 
-def _add_tiles(total: Tensor, terms: Sequence[Term]) -> None:
-    (height, width), count, budget = total.shape, len(terms[0][0]), _TILE[total.is_cpu]
-    if total.is_cpu:  # A small model should not need a large scratch.
-        budget = min(budget, max(4 * total.numel(), budget // 4))
+@functools.lru_cache(maxsize=1024)
+def _tiling(count: int, height: int, width: int, per_sample: int, budget: int) -> tuple[int, int]:
+    """The samples and the rows of a tile, each in parts that are as equal as they can be."""
+    chunk = -(-count // -(-count // max(1, budget // per_sample)))
+    return chunk, -(-height // -(-height // max(1, budget // (chunk * width))))
+
+
+def _add_tiles(total: Tensor, terms: Sequence[Term], model_size: int) -> None:
+    (height, width), count, on_cpu = total.shape, terms[0][0].shape[0], total.is_cpu
+    # A GPU multiplies bfloat16 many times faster, and a bfloat16 model's gradients are no finer.
+    narrow = not on_cpu and any(term[0].dtype is torch.bfloat16 for term in terms)
+    dtype, budget = torch.bfloat16 if narrow else total.dtype, _TILE[on_cpu]
+    if on_cpu:  # A small model should not need a large scratch.
+        budget = min(budget, max(4 * height * width, budget // 4))
+    else:
+        budget = max(budget, min(model_size // 4, _LARGEST_TILE) // dtype.itemsize)
     convolutions = [term for term in terms if isinstance(term, Convolution)]
     whole = any(term.groups > 1 for term in convolutions)
     per_sample = width * (height if whole else min(height, _TILE_ROWS))
     for term in convolutions:
         per_sample = max(per_sample, width * term.groups * term.deltas[0, :, 0].numel())
-    chunk = -(-count // -(-count // max(1, budget // per_sample)))
-    rows = height if whole else -(-height // -(-height // max(1, budget // (chunk * width))))
-    # A GPU multiplies bfloat16 many times faster, and a bfloat16 model's gradients are no finer.
-    narrow = not total.is_cpu and any(term[0].dtype == torch.bfloat16 for term in terms)
-    dtype = torch.bfloat16 if narrow else total.dtype
-    memory = total.new_empty(chunk * rows * width, dtype=dtype)
+    chunk, rows = _tiling(count, height, width, per_sample, budget)
+    rows = height if whole else rows
+    memory = total.new_empty(chunk, rows, width, dtype=dtype)
     for begin in range(0, count, chunk):
-        parts = [term.part(slice(begin, begin + chunk), dtype) for term in terms]
+        samples = None if chunk == count else slice(begin, begin + chunk)
+        parts = [term.part(samples, dtype) for term in terms]
         for start in range(0, height, rows):
-            target = total[start : start + rows]
-            shape = min(chunk, count - begin), *target.shape
-            tile = memory[: math.prod(shape)].view(shape)
+            shape, tile = (min(chunk, count - begin), min(rows, height - start), width), memory
+            if shape != (chunk, rows, width):
+                tile = memory.view(-1)[: math.prod(shape)].view(shape)
             for index, part in enumerate(parts):
                 part.fill(tile, start, add=index > 0)
-            (_add_by_halves if _suits_halves(tile) else add_samples)(target, tile)
+            target = total if rows == height else total[start : start + rows]
+            (_add_by_halves if on_cpu and _suits_halves(tile) else add_samples)(target, tile)
 
 
 def _suits_halves(tile: Tensor) -> bool:
-    return tile.is_cpu and len(tile) % 2 == 0 and tile.numel() >= len(tile) << 15
+    return len(tile) % 2 == 0 and tile.numel() >= len(tile) << 15
 
 
 def _add_by_halves(total: Tensor, tile: Tensor) -> None:

@@ -15,6 +15,7 @@ _SET_ASIDE = 2048
 class Totals:
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self.sums = {name: wide_zeros(parameter) for name, parameter in parameters.items()}
+        self._size = sum(total.numel() for total in self.sums.values())
         self._older: dict[str, Tensor] = {}
         self._passes = 0
         self._factored: dict[str, tuple[list[Tensor], int, str | None]] = {}
@@ -43,7 +44,7 @@ class Totals:
         self._factored.clear()
 
     def add(self, name: str, parts: Sequence[Term]) -> None:
-        terms.add_squares(self.sums[name], parts)
+        terms.add_squares(self.sums[name], parts, self._size)
 
     def add_gradient(self, name: str, gradient: Tensor) -> None:
         terms.add_samples(self.sums[name], gradient.to_dense()[None])
