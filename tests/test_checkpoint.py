@@ -17,7 +17,7 @@ from .kits import KITS, dtype_of, only, read, rounded
 from .memory import traced_peak
 from .processes import ROOT
 
-DATA = Path(__file__).parent / "data"
+DATA = Path(__file__).parent / "data" / "format1"
 
 
 def draw(kit, seed, dtype="float32"):

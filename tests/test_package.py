@@ -11,6 +11,7 @@ import gpu_ewc
 from gpu_ewc import __main__ as diagnosis
 
 from .processes import ROOT, python, script
+from .standins import machine
 
 
 def test_the_public_names():
@@ -62,6 +63,8 @@ PAGES = [
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
 def test_the_snippets_of_a_page_run_in_order(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    if machine.served:  # With two GPUs the Trainer would use DataParallel, which needs real ones.
+        monkeypatch.setattr("torch.cuda.device_count", lambda: 1)
     namespace = {}
     for snippet in re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL):
         exec(compile(snippet, str(page), "exec"), namespace)

@@ -106,14 +106,13 @@ vars(torch.cuda).update(
     synchronize=machine.wait,
     # Random numbers come from the CPU's generator.
     default_generators=(torch.default_generator,) * machine.DEVICES,
-    get_rng_state=lambda device=None: torch.get_rng_state(),
     mem_get_info=lambda device=None: (machine.MEMORY, machine.MEMORY),
     memory_allocated=lambda device=None: 0,
     max_memory_allocated=lambda device=None: 0,
-    **dict.fromkeys(
-        ["set_rng_state", "manual_seed_all", "empty_cache", "reset_peak_memory_stats"], _nothing
-    ),
+    **dict.fromkeys(["manual_seed_all", "empty_cache", "reset_peak_memory_stats"], _nothing),
 )
+for _module in torch.cuda, torch.cuda.random:
+    _module.get_rng_state, _module.set_rng_state = lambda *_: torch.get_rng_state(), _nothing
 torch.backends.cudnn.is_acceptable = lambda tensor: False
 torch.distributed.Logger.set_runtime_stats_and_log = _nothing  # DDP's timer needs real events.
 

@@ -132,9 +132,8 @@ def add_samples(total: Tensor, samples: Tensor) -> None:
         total += samples.to(total.dtype).square().sum(0).view(total.shape)
     else:
         shape = samples.shape[1:]
-        ops.sum_squares(
-            samples, total if total.shape == shape else total.view(shape), 1.0, None, True
-        )
+        total = total if total.shape == shape else total.view(shape)
+        ops.sum_squares(samples, total, 1.0, None, keep=True)
 
 
 def add_squares(total: Tensor, terms: Sequence[Term], model_size: int) -> None:
