@@ -8,8 +8,8 @@ import sys
 import numpy as np
 
 import gpu_ewc
+from gpu_ewc._arrays.libraries import library_of
 from gpu_ewc._backends import NAMES, why_unusable
-from gpu_ewc._libraries import library_of
 
 _PACKAGES = (
     "numpy",

@@ -4,17 +4,20 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from gpu_ewc import _backends, _settings, _tasks, ops
-from gpu_ewc._backends import formulas
-from gpu_ewc._buffers import Arrays, Buffers, container, entries, reusable
-from gpu_ewc._estimate import mean_square
-from gpu_ewc._libraries import library_of, wide
-from gpu_ewc._tasks import Penalty, Rule
-from gpu_ewc.checkpoint import Checkpointed, Section, require_shapes
-from gpu_ewc.report import LayerReport, report_on
+from gpu_ewc import _backends, _settings
+from gpu_ewc._arrays.buffers import Buffers
+from gpu_ewc._arrays.libraries import library_of, wide
+from gpu_ewc._arrays.tree import Arrays, Structure, reusable
+from gpu_ewc._front import WithStrength
+from gpu_ewc._ops import formulas, values
+from gpu_ewc._ops.plan import Pass
+from gpu_ewc._state.estimate import mean_square
+from gpu_ewc._state.merging import Rule
+from gpu_ewc._state.tasks import Tasks
+from gpu_ewc.report import LayerReport
 
 
-class ElasticWeightConsolidation(Checkpointed):
+class ElasticWeightConsolidation(WithStrength[Tasks]):
     """The penalty λ/2 · Σ F (θ − θ*)², with F and θ* set at the end of each task.
 
     Parameters
@@ -32,6 +35,11 @@ class ElasticWeightConsolidation(Checkpointed):
     fisher_dtype : {None, "bfloat16"}
         Whether to keep the consolidated Fisher in bfloat16, at half the memory.
 
+    Raises
+    ------
+    TypeError, ValueError
+        If a setting is out of range, or the backend cannot run here.
+
     Examples
     --------
     >>> import numpy as np
@@ -42,9 +50,6 @@ class ElasticWeightConsolidation(Checkpointed):
     (25.0, array([50.,  0.]))
     """
 
-    _KIND = "ElasticWeightConsolidation"
-    _SECTIONS = ("fisher", "anchor", "new_fisher")
-
     def __init__(
         self,
         ewc_lambda: float,
@@ -54,198 +59,230 @@ class ElasticWeightConsolidation(Checkpointed):
         backend: str | None = None,
         fisher_dtype: Any = None,
     ) -> None:
-        self.ewc_lambda = ewc_lambda
-        self._rule = Rule.checked(mode, decay, fisher_dtype)
-        self._requested = _backends.check_name(backend)
-        self.reset()
+        strength = _settings.real("ewc_lambda", ewc_lambda)
+        rule = Rule.checked(mode, decay, fisher_dtype)
+        self.internals = Tasks(strength, rule, _backends.check_name(backend))
+        self._idle_signature: Any = None
 
     def reset(self) -> None:
         """Drop F and θ*, and keep the settings."""
-        self._active: Penalty | None = None
-        self._estimate: Buffers | None = None  # waits for `consolidate`
-        self._info: dict[str, Any] | None = None
-        self._idle_signature: Any = None
+        self.internals.reset()
 
     def compute_fisher(self, gradients: Arrays, sample_count: int | None = None) -> None:
-        """Make a fresh estimate, Σ g² / max(sample_count, 1), from per-sample gradients.
+        """Make a fresh estimate, Σ g² / max(sample_count, 1).
 
-        `gradients` is an (N, ...) array, a dict of them, or a list or generator whose items are
-        samples. `sample_count` defaults to the number of samples.
+        Parameters
+        ----------
+        gradients : arrays or iterable
+            Per-sample gradients: an (N, ...) array, a dict of them (nested or not), or a list or
+            generator whose items are samples.
+        sample_count : int, optional
+            By default the number of samples.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If there is no sample, the samples differ in shape, or a square is not finite.
         """
         if sample_count is not None:
             sample_count = _settings.count("sample_count", sample_count)
-        estimate, count = mean_square(gradients, sample_count, self._requested)
-        self._take(estimate, {"method": "compute_fisher", "samples": count})
+        estimate, count = mean_square(gradients, sample_count, self.internals.backend)
+        self.internals.take(estimate, {"method": "compute_fisher", "samples": count})
 
     def set_fisher(self, fisher: Arrays, info: Mapping[str, Any] | None = None) -> None:
-        """Take a copy of a ready estimate. `info` says how it was made, in JSON values."""
+        """Take a copy of a ready estimate.
+
+        Parameters
+        ----------
+        fisher : arrays
+        info : dict, optional
+            How it was made, in JSON values, for `fisher_info`.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If a value is negative or not finite, or `info` is not JSON.
+        """
         described = json.loads(json.dumps({"method": "given", **(info or {})}))
         given = Buffers.of(fisher, "fisher")
-        ops.require_fisher(given, "fisher", self._requested if given.placed else None)
-        self._take(given.map(lambda a, dtype: given.library.copy(a, wide(dtype))), described)
-
-    def _take(self, estimate: Buffers, info: dict[str, Any]) -> None:
-        if self._active and self._rule.mode == "replace":
-            anchor = self._active.anchor
-            fisher = self._rule.stored(_tasks.conform(estimate, anchor, "the anchor"))
-            self._active = Penalty(fisher, anchor, 0.0, False, self._requested)
-        else:
-            self._estimate = estimate
-        self._info = info
+        values.require_fisher(given, "fisher", self.internals.backend)
+        self.internals.take(given.map(lambda a, x: given.library.copy(a, wide(x))), described)
 
     def consolidate(self, weights: Arrays) -> None:
-        """End a task: take in the latest estimate, anchor at `weights` and activate the penalty."""
-        estimate = self._estimate
-        if estimate is None and self._active and self._rule.mode == "replace":
-            estimate = self._active.fisher
-        if estimate is None:
-            raise RuntimeError("consolidate needs this task's Fisher: call compute_fisher first.")
-        given = Buffers.of(weights, "weights", ties=True, beside=estimate)
-        self._active = self._rule.merge(self._active, estimate, given, self._requested)
-        self._estimate = None
+        """End a task: take in the latest estimate, set the anchor and activate the penalty.
 
-    def _meet(self, weights: Arrays) -> Penalty | None:
-        """The active penalty, after moving one that came from a file or from plain numbers."""
-        if self._active and not self._active.anchor.placed:
-            given = Buffers.of(weights, "weights", beside=self._active.anchor)
-            self._active = self._active.moved_beside(given)
-        return self._active
+        Parameters
+        ----------
+        weights : arrays
+            The new θ*, in the structure of the estimate.
+
+        Raises
+        ------
+        RuntimeError
+            If this task has no estimate.
+        TypeError, ValueError
+            If the weights do not fit or are not finite, or the merged Fisher would overflow.
+        """
+        self.internals.consolidate(weights)
 
     def penalty(self, weights: Arrays) -> float:
-        """λ/2 · Σ F (θ − θ*)², or 0.0 until consolidated."""
-        if not (active := self._meet(weights := reusable(weights))):
+        """The penalty's value.
+
+        Parameters
+        ----------
+        weights : arrays
+
+        Returns
+        -------
+        float
+            λ/2 · Σ F (θ − θ*)², or 0.0 until consolidated.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If the weights do not fit.
+        """
+        if not (active := self.internals.beside(weights := reusable(weights))):
             return 0.0
-        total = active.passes["penalty"].total(active.flatten(weights))
-        return self._lambda / 2 * (total + active.constant)
+        total = active[formulas.penalty].total(active.flatten(weights))
+        return self.internals.strength / 2 * (total + active.constant)
 
     def gradient(self, weights: Arrays) -> Arrays:
-        """λ·F·(θ − θ*) as new arrays like `weights`, or zeros until consolidated."""
-        active = self._meet(weights := reusable(weights))
+        """The penalty's gradient.
+
+        Parameters
+        ----------
+        weights : arrays
+
+        Returns
+        -------
+        arrays
+            λ·F·(θ − θ*) as new arrays like `weights`, or zeros until consolidated.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If the weights do not fit.
+        """
+        active = self.internals.beside(weights := reusable(weights))
         given = Buffers.of(weights, "weights", beside=active.anchor if active else None)
-        if not active:
-            return given.map(given.library.zeros).unflatten()
-        result = active.gradient(given.unflatten(), self._lambda)
-        return container(given.structure.kind, result)
+        known = {}
+        if active:
+            flat = active.flatten(given.structure.join(given.structure.by_key(given.arrays)))
+            known = active.anchor.structure.by_key(active.gradient(flat, self.internals.strength))
+        rows = zip(given.structure.keys, given.arrays, given.dtypes)
+        return given.structure.join(
+            {k: known[k] if k in known else given.library.zeros(a, dtype) for k, a, dtype in rows}
+        )
 
     def add_gradient(self, weights: Arrays, gradients: Arrays) -> Arrays:
         """g ← g + λ·F·(θ − θ*), in one pass.
 
-        Changes `gradients` in place and returns them; immutable arrays come back as new ones.
-        A gradient of None is skipped.
+        Parameters
+        ----------
+        weights, gradients : arrays
+            A gradient of None is skipped.
+
+        Returns
+        -------
+        arrays
+            `gradients`, changed in place. Immutable arrays come back as new ones.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If the arrays do not fit, or a gradient is read-only or shares memory.
         """
-        weights, gradients = reusable(weights), reusable(gradients)
-        if not (self._active and self._active.anchor.placed):
+        weights, gradients, state = reusable(weights), reusable(gradients), self.internals
+        if not ((active := state.active) and active.anchor.placed):
             self._check_idle(weights, gradients)
-        if not (active := self._meet(weights)):
-            return gradients
+            if not (active := state.beside(weights)):
+                return gradients
         structure, library = active.anchor.structure, active.anchor.library
         flat = structure.flatten(gradients, "gradients", active.grows, library)
-        active.passes["add_gradient"]((active.flatten(weights), flat), (self._lambda,))
+        add = active[formulas.add_gradient]
+        add.run(add.bind((active.flatten(weights), flat)), (state.strength,))
         return gradients if library.mutable else structure.rebuild(gradients, flat)
 
     def report(self, weights: Arrays) -> LayerReport:
-        """Each layer's importance, distance from the anchor and share of the penalty."""
-        if not (active := self._meet(weights := reusable(weights))):
+        """What the penalty is doing.
+
+        Parameters
+        ----------
+        weights : arrays
+
+        Returns
+        -------
+        LayerReport
+            Each layer's importance, distance from the anchor and share of the penalty.
+
+        Raises
+        ------
+        RuntimeError
+            If no task has been consolidated.
+        TypeError, ValueError
+            If the weights do not fit.
+        """
+        if not (active := self.internals.beside(weights := reusable(weights))):
             raise RuntimeError("There is nothing to report before the first consolidate.")
-        return report_on(active, active.flatten(weights), self._lambda)
+        flat = active[formulas.penalty].check(active.flatten(weights))
+        return LayerReport.of(active.measures(flat), self.ewc_lambda)
 
     def _check_idle(self, weights: Arrays, gradients: Arrays) -> None:
         """Make a wrong call fail on the first task, and not hours later on the second."""
+        both = Structure.of(weights, "weights"), Structure.of(gradients, "gradients")
         signature = [
             (key, type(item), getattr(item, "shape", None))
-            for value, name in ((weights, "weights"), (gradients, "gradients"))
-            for key, item in entries(value, name)[1].items()
+            for structure, items in both
+            for key, item in zip(structure.all_keys, items)
         ]
         if signature != self._idle_signature:
-            present = [g for g in entries(gradients, "gradients")[1].values() if library_of(g)]
+            present = [gradient for gradient in both[1][1] if library_of(gradient)]
             beside = Buffers.of(present[0], "gradients") if present else None
             given = Buffers.of(weights, "weights", beside=beside)
             names = "weights", "gradients"
             flat = given.structure.flatten(gradients, "gradients")
-            ops.Pass(formulas.add_gradient, names, [given, given], None).check(given.arrays, flat)
+            Pass(formulas.add_gradient, names, [given, given], None).check(given.arrays, flat)
             self._idle_signature = signature
+
+    def _fisher(self) -> Buffers | None:
+        state = self.internals
+        return state.active.fisher if state.active else state.estimate
 
     @property
     def fisher(self) -> Arrays | None:
         """The F of the penalty, the first estimate until there is one, or else None."""
-        buffers = self._active.fisher if self._active else self._estimate
-        return buffers.unflatten() if buffers else None
+        return buffers.unflatten() if (buffers := self._fisher()) else None
 
     @property
     def anchor(self) -> Arrays | None:
         """θ*, or None until consolidated."""
-        return self._active.anchor.unflatten() if self._active else None
+        return active.anchor.unflatten() if (active := self.internals.active) else None
 
     @property
     def fisher_info(self) -> dict[str, Any] | None:
         """How the latest estimate was made."""
-        return None if self._info is None else dict(self._info)
-
-    @property
-    def ewc_lambda(self) -> float:
-        """The strength λ. It can be set at any time."""
-        return self._lambda
-
-    @ewc_lambda.setter
-    def ewc_lambda(self, value: float) -> None:
-        self._lambda = _settings.real("ewc_lambda", value)
+        return None if self.internals.info is None else dict(self.internals.info)
 
     @property
     def mode(self) -> str:
-        return self._rule.mode
+        """What a later task does."""
+        return self.internals.rule.mode
 
     @property
     def decay(self) -> float:
-        return self._rule.decay
+        """What the earlier Fisher is multiplied by in "online" mode."""
+        return self.internals.rule.decay
 
     @property
     def is_active(self) -> bool:
         """Whether a task has been consolidated."""
-        return self._active is not None
+        return self.internals.active is not None
 
     @property
     def backend(self) -> str | None:
         """The backend in use. Until there are arrays it is the one that was asked for, or None."""
-        buffers = self._active.fisher if self._active else self._estimate
-        if buffers is None or (self._requested and not buffers.placed):
-            return self._requested
-        return _backends.summary(self._requested, buffers.library, buffers.layouts)
-
-    def _export(self) -> tuple[dict[str, Any], dict[str, Buffers | None]]:
-        active = self._active
-        settings = {
-            "ewc_lambda": self._lambda,
-            **self._rule._asdict(),
-            "constant": active.constant if active else 0.0,
-            "fisher_info": self.fisher_info,
-        }
-        fisher, anchor = (active.fisher, active.anchor) if active else (None, None)
-        return settings, {"fisher": fisher, "anchor": anchor, "new_fisher": self._estimate}
-
-    def _restore(
-        self, settings: Mapping[str, Any], sections: dict[str, Section], any_model: bool = False
-    ) -> None:
-        strength = _settings.real("ewc_lambda", settings["ewc_lambda"])
-        rule = Rule.checked(settings["mode"], settings["decay"], settings["fisher_dtype"])
-        constant = _settings.real("constant", settings["constant"])
-        info = None if settings["fisher_info"] is None else dict(settings["fisher_info"])
-        if active := "fisher" in sections or "anchor" in sections:
-            fisher, anchor = sections["fisher"], sections["anchor"]
-            if fisher.structure != anchor.structure or fisher.shapes != anchor.shapes:
-                raise ValueError("its Fisher and its anchor have different keys or shapes.")
-            if self._active and not any_model:
-                self._check_same_model(anchor, rule)
-        self.reset()  # first, so that there are never two states in memory
-        self._lambda, self._rule, self._info = strength, rule, info
-        if active:
-            state = fisher.read(), anchor.read()
-            self._active = Penalty(*state, constant, rule.grows, self._requested)
-        if "new_fisher" in sections:
-            self._estimate = sections["new_fisher"].read()
-
-    def _check_same_model(self, anchor: Section, rule: Rule) -> None:
-        assert self._active
-        saved, own = anchor.shapes, self._active.anchor.shapes
-        grown = all(key in saved and ops.fits(own[key], saved[key]) for key in own)
-        if not (rule.grows and grown):
-            require_shapes(saved, own, rule.grows)
+        buffers, requested = self._fisher(), self.internals.backend
+        if buffers is None or (requested and not buffers.placed):
+            return requested
+        return _backends.summary(requested, buffers.library, buffers.layouts)

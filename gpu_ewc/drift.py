@@ -3,7 +3,7 @@
 import enum
 from typing import Protocol, runtime_checkable
 
-from gpu_ewc._buffers import Arrays
+from gpu_ewc._arrays.tree import Arrays
 
 
 class DriftSignal(enum.Enum):
@@ -32,12 +32,17 @@ class ContinualStrategy(Protocol):
     """
 
     @property
-    def n_params(self) -> int: ...
+    def n_params(self) -> int:
+        """The number of elements that are protected."""
 
-    def pre_update(self, params: Arrays, gradients: Arrays) -> Arrays: ...
+    def pre_update(self, params: Arrays, gradients: Arrays) -> Arrays:
+        """As `StreamingEWC.pre_update`."""
 
-    def post_update(self, params: Arrays) -> None: ...
+    def post_update(self, params: Arrays) -> None:
+        """As `StreamingEWC.post_update`."""
 
-    def on_drift(self, params: Arrays, signal: DriftSignal) -> None: ...
+    def on_drift(self, params: Arrays, signal: DriftSignal) -> None:
+        """As `StreamingEWC.on_drift`."""
 
-    def reset(self) -> None: ...
+    def reset(self) -> None:
+        """As `StreamingEWC.reset`."""

@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Iterable, Sequence
 from typing import Any, NamedTuple
 
-from gpu_ewc._tasks import Penalty
+from gpu_ewc._arrays.tree import KeyPath
 
 _PLOTTED = 40
 
@@ -22,7 +22,9 @@ class Layer(NamedTuple):
 
 
 class LayerReport(list[Layer]):
-    """A list of `Layer` rows, which prints as a table. Keys such as "fc.weight" group by module.
+    """A list of `Layer` rows in the model's order. It prints as a table, largest share first.
+
+    Keys such as "fc.weight" group by module.
 
     Examples
     --------
@@ -38,10 +40,23 @@ class LayerReport(list[Layer]):
 
     @classmethod
     def of(cls, sums: Iterable[tuple[Any, Sequence[float]]], strength: float) -> "LayerReport":
-        """From each key's `measure`."""
+        """Group sums over arrays into layers.
+
+        Parameters
+        ----------
+        sums : iterable
+            For each array its key, and its size, Σ F, Σ (θ − θ*)² and Σ F (θ − θ*)².
+        strength : float
+            λ.
+
+        Returns
+        -------
+        LayerReport
+        """
         layers: dict[str, list[Sequence[float]]] = defaultdict(list)
         for key, values in sums:
-            name = "all" if key is None else str(key).rpartition(".")[0] or str(key)
+            text = ".".join(map(str, key)) if isinstance(key, KeyPath) else str(key)
+            name = "all" if key is None else text.rpartition(".")[0] or text
             layers[name].append(values)
         totals = {name: list(map(sum, zip(*parts))) for name, parts in layers.items()}
         whole = sum(values[3] for values in totals.values()) or math.inf
@@ -50,9 +65,12 @@ class LayerReport(list[Layer]):
             for name, (n, f, d, p) in totals.items()
         )
 
+    def _largest_first(self) -> list[Layer]:
+        return sorted(self, key=lambda row: (-row.share, -row.importance))
+
     def __str__(self) -> str:
         rows = [["layer", *Layer._fields[1:]]]
-        for row in self:
+        for row in self._largest_first():
             numbers = (f"{value:.3g}" for value in row[2:5])
             rows.append([_shown(row.name), f"{row.parameters:,}", *numbers, f"{row.share:.1%}"])
         first, *widths = (max(map(len, column)) for column in zip(*rows))
@@ -60,12 +78,27 @@ class LayerReport(list[Layer]):
         return "\n".join(map("  ".join, lines))
 
     def plot(self, path: Any = None) -> Any:
-        """A matplotlib figure of up to 40 layers with the largest shares, saved to any `path`."""
+        """Draw up to 40 layers with the largest shares.
+
+        Parameters
+        ----------
+        path : str or os.PathLike, optional
+            Where to save the figure.
+
+        Returns
+        -------
+        matplotlib.figure.Figure
+
+        Raises
+        ------
+        ImportError
+            If matplotlib is not installed.
+        """
         try:
             from matplotlib.figure import Figure
         except ImportError:
             raise ImportError('Plots need matplotlib: install the "plot" extra.') from None
-        shown = set(sorted(self, key=lambda row: (-row.share, -row.importance))[:_PLOTTED])
+        shown = set(self._largest_first()[:_PLOTTED])
         rows = [row for row in self if row in shown]
         figure = Figure(figsize=(11, 1.2 + 0.25 * len(rows)), layout="constrained")
         panels = figure.subplots(1, 3, sharey=True)
@@ -85,15 +118,3 @@ class LayerReport(list[Layer]):
 
 def _shown(name: str) -> str:
     return name if name.isprintable() else repr(name)
-
-
-def measure(penalty: Penalty, key: Any, weights: Any) -> list[float]:
-    """One array's size, Σ F, Σ (θ − θ*)² and Σ F (θ − θ*)²."""
-    part = penalty.subset((key,))
-    names = "importance", "squared_distance", "penalty"
-    return [part.anchor.layouts[0].size, *(part.passes[name].total([weights]) for name in names)]
-
-
-def report_on(penalty: Penalty, weights: list[Any], strength: float) -> LayerReport:
-    pairs = zip(penalty.anchor.structure.keys, weights)
-    return LayerReport.of([(key, measure(penalty, key, array)) for key, array in pairs], strength)

@@ -2,35 +2,25 @@
 
 import os
 import shutil
-import sys
 import warnings
-from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 import torch
 from tqdm.auto import trange
-from transformers import Trainer, TrainerCallback
+from transformers import TrainerCallback
 
 from gpu_ewc import _settings
-from gpu_ewc.torch import EWC, Attachment, _model, distributed
+from gpu_ewc._compat.transformers import CACHE_NAMES, current_run, record_runs
+from gpu_ewc.torch import EWC, Attachment, _checkpoint, _distributed, _model
+from gpu_ewc.torch._distributed import Ranks
 from gpu_ewc.torch.fisher.evaluation import evaluating
 
 __all__ = ["EWCCallback", "generated_batches"]
 
-_CACHE_NAMES = "cache", "past_key_values"  # by model and version
 _FILE, _FOLDER, _INACTIVE = "ewc.safetensors", "ewc", "ewc.inactive"
 
-
-def _locals_above(name: str) -> Iterator[Any]:
-    """The Trainer tells a callback neither who it is nor where it resumes from. Its frames do."""
-    frame: Any = sys._getframe(1)
-    while frame := frame.f_back:
-        yield frame.f_locals.get(name)
-
-
-def _trainer() -> Any:
-    return next(x for x in _locals_above("self") if isinstance(x, Trainer))
+record_runs()
 
 
 def _link(source: str | Path, target: str | Path) -> None:
@@ -41,14 +31,29 @@ def _link(source: str | Path, target: str | Path) -> None:
 
 
 def _remove(path: Path) -> None:
-    shutil.rmtree(path) if path.is_dir() else path.unlink(missing_ok=True)
+    if path.is_dir():
+        _checkpoint.remove(path)
+    elif path.is_file():
+        path.unlink()
 
 
 class EWCCallback(TrainerCallback):
     """Protects a Trainer's steps, logs `ewc_penalty` and keeps the EWC state in its checkpoints.
 
     The penalty's gradient is added after clipping. While the state is unchanged, each checkpoint
-    gets a hard link to one copy of it.
+    gets a hard link to one copy of it. The methods are the Trainer's events.
+
+    Parameters
+    ----------
+    ewc : EWC
+        On the Trainer's model.
+
+    Raises
+    ------
+    TypeError
+        If `ewc` is no `EWC` or, when training begins, the engine is DeepSpeed or FSDP1.
+    ValueError
+        When training begins, if the ranks' Fishers differ or there is no state to resume with.
 
     Examples
     --------
@@ -63,19 +68,19 @@ class EWCCallback(TrainerCallback):
         self._saved: tuple[Path, Any] | None = None  # the copy to link to, and what it holds
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        trainer, ewc, optimizer = _trainer(), self.ewc, kwargs["optimizer"]
+        run, ewc, optimizer = current_run(), self.ewc, kwargs["optimizer"]
+        trainer = run.trainer
         if args.deepspeed:
             raise TypeError("DeepSpeed ZeRO is not supported. Use DDP or FSDP2.")
-        distributed.refuse_unsupported(trainer.model_wrapped, optimizer)
+        _distributed.refuse_unsupported(trainer.model_wrapped, optimizer)
         self._detach()
-        resumed = (x for x in _locals_above("resume_from_checkpoint") if isinstance(x, str | Path))
-        if state.global_step and (checkpoint := next(resumed, None)):
-            self._resume(Path(checkpoint))
+        if state.global_step and (checkpoint := run.resumed_from):
+            self._resume(checkpoint)
         if not ewc.is_active:
             warnings.warn("EWCCallback protects nothing yet: call ewc.consolidate.", stacklevel=1)
-        elif distributed.replica_group(trainer.model_wrapped):
-            self._require_equal_replicas(distributed.replica_group(trainer.model_wrapped))
-        if getattr(optimizer, "optimizer", optimizer) not in ewc._attachments:
+        elif _distributed.replica_group(trainer.model_wrapped):
+            self._require_equal_replicas(_distributed.replica_group(trainer.model_wrapped))
+        if not ewc.internals.is_attached(optimizer):
             self._attachment = ewc.attach(optimizer)
         # Loggers come before users' callbacks, and would not see the penalty.
         callbacks = trainer.callback_handler.callbacks
@@ -98,7 +103,7 @@ class EWCCallback(TrainerCallback):
 
     def _require_equal_replicas(self, group: Any) -> None:
         own = [float(f.sum(dtype=_model.wide(f))) for f in (self.ewc.fisher or {}).values()]
-        ranks = distributed.Ranks([group], distributed.compute_device(self.ewc.model))
+        ranks = Ranks([group], _distributed.compute_device(self.ewc.model))
         first, *others = map(torch.tensor, ranks.gathered(own))
         if any(x.shape != first.shape or not torch.allclose(x, first, 1e-3, 0) for x in others):
             raise ValueError(
@@ -108,15 +113,13 @@ class EWCCallback(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" in kwargs["logs"]:
-            penalty = float(self.ewc._value())
+            penalty = float(self.ewc.internals.value())
             kwargs["logs"]["ewc_penalty"] = state.log_history[-1]["ewc_penalty"] = penalty
 
     def _write(self, args: Any) -> Path:
         """Bring the one copy up to date. It lies outside the checkpoints, which get rotated."""
-        trainer = _trainer()
-        folder = Path(trainer._get_output_dir(getattr(trainer, "_trial", None)))
-        fingerprint, sharded = self.ewc._fingerprint(), bool(self.ewc._shardings)
-        copy = folder / f".{_FOLDER if sharded else _FILE}"
+        fingerprint, sharded = self.ewc.internals.fingerprint(), self.ewc.internals.shardings()
+        copy = current_run().folder / f".{_FOLDER if sharded else _FILE}"
         if (
             self.ewc.is_active
             and (sharded or args.should_save)
@@ -136,7 +139,7 @@ class EWCCallback(TrainerCallback):
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         copy = self._write(args)
         checkpoint = copy.with_name(f"checkpoint-{state.global_step}")
-        with distributed.Ranks.sharding(self.ewc.model).together():
+        with Ranks.sharding(self.ewc.model).together():
             if not args.should_save:
                 return
             for name in _FILE, _FOLDER, _INACTIVE:
@@ -144,7 +147,7 @@ class EWCCallback(TrainerCallback):
             if not self.ewc.is_active:
                 (checkpoint / _INACTIVE).touch()
             elif copy.is_dir():
-                shutil.copytree(copy, checkpoint / _FOLDER, copy_function=_link)
+                shutil.copytree(copy, checkpoint / _FOLDER, copy_function=_link, dirs_exist_ok=True)
             else:
                 _link(copy, checkpoint / _FILE)
 
@@ -170,8 +173,28 @@ def generated_batches(
 ) -> list[dict[str, torch.Tensor]]:
     """Batches of text that a causal language model writes itself, for `EWC.consolidate`.
 
-    Each of the `samples` sequences has `length` tokens, begins with `start_token` (by default the
-    model's BOS, or else its EOS) and is drawn from the model's plain distribution.
+    Parameters
+    ----------
+    model : transformers.PreTrainedModel
+    samples, length : int
+        The number of sequences, and of tokens in each. They follow the model's plain distribution.
+    batch_size : int
+    start_token : int, optional
+        The first token of each. By default the model's BOS, or else its EOS.
+    generator : torch.Generator, optional
+        The source of randomness.
+
+    Returns
+    -------
+    list of dict
+        Batches with "input_ids" and "labels", on the host.
+
+    Raises
+    ------
+    TypeError
+        If the model is not a causal language model.
+    ValueError
+        If it has no token to start with, or fewer positions than `length`.
 
     Examples
     --------
@@ -204,7 +227,7 @@ def generated_batches(
             while ids.shape[1] < length:
                 new, mask = ids[:, -1:] if cache else ids, torch.ones_like(ids)
                 output = model(new, attention_mask=mask, use_cache=True, **cache)
-                cache = next(({name: output[name]} for name in _CACHE_NAMES if name in output), {})
+                cache = next(({name: output[name]} for name in CACHE_NAMES if name in output), {})
                 odds = output.logits[:, -1].float()
                 odds = odds.softmax(1).to(generator.device if generator else odds.device)
                 ids = torch.cat([ids, odds.multinomial(1, generator=generator).to(ids.device)], 1)

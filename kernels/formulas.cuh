@@ -1,5 +1,5 @@
 // Every formula, for one element, in the arithmetic type W.
-// gpu_ewc/_backends/formulas.py holds the same ones under the same names, and documents them.
+// gpu_ewc/_ops/formulas.py holds the same ones under the same names, and documents them.
 // A reference is a column that the formula writes. A return value is a term of a sum.
 #define EWC_INLINE __device__ __forceinline__
 #define EWC_FORMULA template <class W> EWC_INLINE
@@ -23,7 +23,7 @@ EWC_FORMULA W share(W estimate, W fisher) {
 
 EWC_FORMULA W proximal(W params, W gradients, W fisher, W anchor, W scale, W strength, W rate,
                        W decay) {
-  const W stiffness = rate * strength * fisher;
+  const W stiffness = rate * fisher;
   const W extra = pull(params, fisher, anchor, strength) - stiffness * decay * params;
   return (gradients + scale * extra) / (1 + stiffness);
 }
@@ -106,38 +106,65 @@ EWC_FORMULA W squared_distance(W params, W, W anchor) {
 
 EWC_FORMULA W importance(W, W fisher, W) { return fisher; }
 
-EWC_FORMULA void compensated(W term, W& total, W& carry) {
-  term -= carry;
-  const W new_total = total + term;
-  carry = (new_total - total) - term;
-  total = new_total;
+EWC_FORMULA W unless_finite(W values) { return isfinite(values) ? W(0) : W(-1); }
+
+EWC_FORMULA W unless_fisher(W values) { return values < 0 ? values : unless_finite(values); }
+
+EWC_FORMULA W first_square(W a, W& mean) { return unless_finite(mean = a * a); }
+
+EWC_FORMULA W next_square(W a, W& mean, W weight) {
+  return unless_finite(mean += weight * (a * a - mean));
 }
 
-EWC_FORMULA void add_square(W sample, W& total, W& carry) {
-  compensated(sample * sample, total, carry);
+EWC_FORMULA W first_four_squares(W a, W b, W c, W d, W& mean, W quarter) {
+  return unless_finite(mean = quarter * ((a * a + b * b) + (c * c + d * d)));
 }
 
-EWC_FORMULA void add_four_squares(W a, W b, W c, W d, W& total, W& carry) {
-  compensated((a * a + b * b) + (c * c + d * d), total, carry);
+EWC_FORMULA W next_four_squares(W a, W b, W c, W d, W& mean, W quarter, W weight) {
+  return unless_finite(mean += weight * (quarter * ((a * a + b * b) + (c * c + d * d)) - mean));
 }
 
-EWC_FORMULA void scale(W& values, W multiplier) { values *= multiplier; }
+EWC_FORMULA void join_means(W recent, W& mean, W& carry, W weight) {
+  const W term = weight * (recent - mean) - carry, total = mean + term;
+  carry = (total - mean) - term;
+  mean = total;
+}
 
-EWC_FORMULA void merge_online(W& estimate, W fisher, W decay) { estimate += decay * fisher; }
+EWC_FORMULA W scale(W& values, W multiplier) { return unless_finite(values *= multiplier); }
 
-EWC_FORMULA W merge_constant(W estimate, W weights, W fisher, W anchor) {
+EWC_FORMULA W copy_anchor(W weights, W& new_anchor) { return unless_finite(new_anchor = weights); }
+
+EWC_FORMULA W first_task(W estimate, W weights, W& new_fisher, W& new_anchor) {
+  return unless_fisher(new_fisher = estimate) + unless_finite(new_anchor = weights);
+}
+
+EWC_FORMULA W online_task(W estimate, W weights, W& new_fisher, W& new_anchor, W fisher, W decay) {
+  new_fisher = decay * fisher + estimate;
+  return unless_fisher(estimate) + unless_finite(new_anchor = weights) + unless_finite(new_fisher);
+}
+
+EWC_FORMULA W separate_task(W estimate, W weights, W& new_fisher, W& new_anchor, W fisher,
+                            W anchor) {
+  const W w = share(estimate, fisher);
+  new_fisher = fisher + estimate;
+  new_anchor = w == 1 ? weights : anchor + w * (weights - anchor);
+  return unless_fisher(estimate) + unless_finite(new_anchor) + unless_finite(new_fisher);
+}
+
+EWC_FORMULA W separate_constant(W estimate, W weights, W fisher, W anchor) {
   const W distance = weights - anchor;
   return fisher * share(estimate, fisher) * distance * distance;
 }
 
-EWC_FORMULA void merge_separate(W& estimate, W& weights, W fisher, W anchor) {
-  const W w = share(estimate, fisher);
-  if (w != 1) weights = anchor + w * (weights - anchor);
-  estimate += fisher;
+EWC_FORMULA void hold(W& fisher, W& held) {
+  held += fisher;
+  fisher = 0;
 }
 
-EWC_FORMULA W unless_fisher(W values) { return values < 0 ? values : values - values; }
+EWC_FORMULA W check_hold(W fisher, W held) { return unless_finite(held + fisher); }
 
-EWC_FORMULA W unless_finite(W values) { return isfinite(values) ? W(0) : W(1); }
+EWC_FORMULA W check_fisher(W values) { return unless_fisher(values); }
+
+EWC_FORMULA W check_finite(W values) { return unless_finite(values); }
 
 }  // namespace ewc

@@ -3,7 +3,7 @@
 //   EWC_WORK            the type of the arithmetic
 //   EWC_COLUMNS(X)      X(index, type, is_written) for each array
 //   EWC_APPLY(x, s)     the formula's call, on the values x[] and the scalars s[]
-//   EWC_COLUMN_COUNT, EWC_SUMS (whether the formula is a sum)
+//   EWC_COLUMN_COUNT, EWC_SUMS and EWC_CHECKS (the formula's traits)
 //   EWC_WIDTH           the elements in 16 bytes of the narrowest array
 #include "memory.cuh"
 
@@ -40,7 +40,7 @@ EWC_INLINE W apply(char* const (&data)[EWC_COLUMN_COUNT], i64 index, const Work*
 template <int N>
 EWC_INLINE double visit(char* const (&data)[EWC_COLUMN_COUNT], i64 index, const Work* scalars) {
   const Work sum = apply<N>(data, index, scalars);
-#if EWC_SUMS
+#if EWC_SUMS && !EWC_CHECKS
   if (sizeof(Work) == 4 && !isfinite(sum)) {
     double wide = 0;
 #pragma unroll 1

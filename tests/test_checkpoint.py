@@ -4,7 +4,6 @@ import os
 import signal
 import subprocess
 import sys
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -16,8 +15,6 @@ from gpu_ewc import ElasticWeightConsolidation, StreamingEWC
 from .kits import KITS, dtype_of, only, read, rounded
 from .memory import traced_peak
 from .processes import ROOT
-
-DATA = Path(__file__).parent / "data" / "format1"
 
 
 def draw(kit, seed, dtype="float32"):
@@ -98,16 +95,6 @@ def test_a_state_dict_survives_torch_save_with_its_ties_and_keys(kit, tmp_path):
     assert all(torch.equal(x.fisher["layer", 1], ewc.fisher[3]) for x in (first, second))
 
 
-def test_version_1_files_open():
-    batch, stream = ElasticWeightConsolidation(0), StreamingEWC([np.zeros(2)])
-    batch.load(DATA / "batch_v1.safetensors")
-    stream.load(DATA / "streaming_v1.safetensors")
-    # Two tasks at λ = 2, with F = (1, 4) at θ* = (0, 0) and F = (9, 0) at θ* = (1, 1).
-    assert batch.penalty({"w": np.array([2.0, 3.0])}) == pytest.approx(4 + 36 + 9)
-    assert (batch.mode, batch.fisher_info["samples"]) == ("separate", 1)
-    assert (stream.penalty([np.array([2.0, 2.0])]), stream.n_updates) == (3 / 2 * (2 + 8), 1)
-
-
 def rewrite(path, header=None, **tensors):
     with safetensors.safe_open(path, "numpy") as file:
         metadata = {"gpu_ewc": json.dumps(json.loads(file.metadata()["gpu_ewc"]) | (header or {}))}
@@ -122,7 +109,7 @@ DAMAGE = {
     "not safetensors": lambda p: torch.save({"fisher": 1}, p),
     "damaged": lambda p: p.write_bytes(b""),
     "did not write it": lambda p: safetensors.numpy.save_file({"w": np.ones(1)}, p),
-    "upgrade gpu_ewc": lambda p: rewrite(p, {"format_version": 2}),
+    "upgrade gpu_ewc": lambda p: rewrite(p, {"format_version": 3}),
     "state of 'Other'": lambda p: rewrite(p, {"class": "Other"}),
     "ewc_lambda must be": lambda p: rewrite(p, {"ewc_lambda": -1}),
     "must be a number": lambda p: rewrite(p, {"ewc_lambda": None}),
@@ -150,6 +137,15 @@ def test_a_bad_file_is_refused_whole(kit, tmp_path, mode, message):
     with pytest.raises(ValueError, match=f"Cannot load .*state.*{message}"):
         ewc.load(path)
     assert advance(kit, ewc, range(2, 4)) == advance(kit, twin, range(2, 4))
+
+
+def test_a_save_replaces_nothing_but_a_regular_file(tmp_path):
+    (tmp_path / "folder").mkdir(), os.mkfifo(tmp_path / "pipe")
+    (tmp_path / "link").symlink_to("pipe")
+    for name in "folder", "pipe", "link":
+        with pytest.raises(FileExistsError, match="not a regular file"):
+            StreamingEWC(1).save(tmp_path / name)
+    assert (tmp_path / "link").is_fifo() and len(os.listdir(tmp_path)) == 3
 
 
 def test_missing_files_and_foreign_dicts(tmp_path):

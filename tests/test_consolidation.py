@@ -204,7 +204,8 @@ def test_memory_is_flat_in_the_tasks(mode):
             ewc.set_fisher(array)
             ewc.consolidate(array)
 
-    assert traced_peak(tasks) < 5 * array.nbytes
+    # The old state, the new one, and the estimate that a second try would need.
+    assert traced_peak(tasks) < 5.5 * array.nbytes
 
 
 @pytest.mark.parametrize("mode", ["online", "separate"])

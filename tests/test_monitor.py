@@ -128,8 +128,8 @@ def test_a_resumed_monitor_is_identical(kit, tmp_path, stop):
 
 @only("numpy")
 def test_the_log_of_values_is_bounded(kit, monkeypatch):
-    monkeypatch.setattr("gpu_ewc.monitor._LOG_LIMIT", 100)
-    monkeypatch.setattr("gpu_ewc.monitor._LOG_KEPT", 10)
+    monkeypatch.setattr("gpu_ewc._state.watch._LOG_LIMIT", 100)
+    monkeypatch.setattr("gpu_ewc._state.watch._LOG_KEPT", 10)
     monitor = monitor_of(kit, Alarms())
     run(kit, monitor, range(640), stream(0.1, 0.1))
     assert len(monitor.state_dict()["values"]) < 300

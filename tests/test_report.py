@@ -30,3 +30,33 @@ def test_names_stay_text_in_the_table_and_the_plot(tmp_path):
     labels = report.plot(tmp_path / "report.png").axes[0].get_yticklabels()
     assert (len(labels), labels[0].get_text()) == (40, r"$\bad$")
     assert (tmp_path / "report.png").exists()
+
+
+def protected(count):
+    ewc, keys = ElasticWeightConsolidation(1.0), [f"layer{i}.w" for i in range(count)]
+    ewc.set_fisher({key: np.full(2, 1.0 + i % 3) for i, key in enumerate(keys)})
+    ewc.consolidate({key: np.zeros(2) for key in keys})
+    return ewc, {key: np.ones(2) for key in keys}
+
+
+def test_the_table_starts_with_the_largest_share():
+    ewc, weights = protected(3)
+    report = ewc.report(weights)
+    assert [row.name for row in report] == ["layer0", "layer1", "layer2"]
+    assert str(report).split()[6::6] == ["layer2", "layer1", "layer0"]
+
+
+def test_a_report_looks_up_each_key_a_fixed_number_of_times():
+    class Key(str):
+        def __hash__(self):
+            hashes.append(1)
+            return super().__hash__()
+
+    counts = []
+    for count in 50, 200:
+        hashes, ewc = [], ElasticWeightConsolidation(1.0)
+        weights = {Key(i): np.ones(2) for i in range(count)}
+        ewc.set_fisher(weights), ewc.consolidate(weights), hashes.clear()
+        ewc.report(weights)
+        counts.append(len(hashes))
+    assert 0 < counts[1] <= 4.5 * counts[0]

@@ -66,11 +66,12 @@ def test_the_update_equals_that_of_a_penalised_loss(tmp_path, device, settings):
             return super().compute_loss(*args, **kwargs) + 0.25 * sum(terms) / share
 
     settings = {**settings, "use_cpu": device == "cpu"}
-    trainer(model, tmp_path, options={"callbacks": [EWCCallback(ewc)]}, **settings).train()
+    ours = trainer(model, tmp_path, options={"callbacks": [EWCCallback(ewc)]}, **settings)
+    ours.train()
     trainer(twin, tmp_path, Penalised, **settings).train()
     tolerance = 1e-3 if {"bf16", "fp16"} & set(settings) else 1e-6
     torch.testing.assert_close(model.state_dict(), twin.state_dict(), atol=tolerance, rtol=0)
-    assert not ewc._attachments
+    assert not ewc.internals.is_attached(ours.optimizer)
 
 
 def test_loggers_see_the_penalty(tmp_path):

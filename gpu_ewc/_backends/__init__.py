@@ -8,8 +8,8 @@ from collections.abc import Callable, Sequence
 from typing import Any, NamedTuple, Protocol, cast
 
 from gpu_ewc import _settings
-from gpu_ewc._backends.formulas import Formula
-from gpu_ewc._libraries import Array, Layout, Library, wide
+from gpu_ewc._arrays.libraries import Array, Layout, Library, wide
+from gpu_ewc._ops.formulas import Formula
 
 NAMES = ("cuda", "numba", "array_api")
 _INSTALL_CUPY = 'Install the "cuda12" or "cuda13" extra, whichever matches your driver'
@@ -18,7 +18,7 @@ _INSTALL_CUPY = 'Install the "cuda12" or "cuda13" extra, whichever matches your 
 class Row(NamedTuple):
     """One parameter's arrays, one for each column of a formula, of which `shape` is visited."""
 
-    slots: tuple[int, ...]  # where each array is in the lists that a Launch receives
+    slots: range  # where each array is in the lists that a Launch receives
     layouts: tuple[Layout, ...]
     shape: tuple[int, ...]
 
@@ -32,7 +32,7 @@ class Variant(NamedTuple):
     @property
     def work(self) -> str:
         """The dtype of the arithmetic. Gradients do not widen it, so that F cannot overflow."""
-        if not self.formula.writes:
+        if self.formula.sums and not self.formula.checks:
             return "float64"
         columns = zip(self.formula.columns, self.dtypes)
         return wide(*(dtype for column, dtype in columns if column != "gradients"))

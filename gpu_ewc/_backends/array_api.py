@@ -1,13 +1,16 @@
 """The portable backend: the formulas on whole arrays of any array-API library."""
 
 import contextlib
+import functools
 import math
 from typing import Any
 
 import numpy as np
 
-from gpu_ewc._backends import Launch, Row, Variant, formulas
-from gpu_ewc._libraries import Array, Library
+from gpu_ewc._arrays.libraries import Array, Library
+from gpu_ewc._backends import Launch, Row, Variant
+from gpu_ewc._interrupts import completely
+from gpu_ewc._ops import formulas
 
 _FAN_IN = 16
 _BLOCK = 1 << 20  # elements of a batch that are squared at a time
@@ -37,9 +40,14 @@ def _fold(xp: Any, terms: Array) -> Array:
 def prepare(variant: Variant, library: Library, rows: list[Row], single: bool) -> Launch:
     xp, formula = library.xp, variant.formula
 
+    def write(arrays: list[Array], row: Row, parts: list[Any], results: list[Array]) -> None:
+        for column, result in zip(formula.writes, results):
+            slot = row.slots[column]
+            arrays[slot] = library.assign(arrays[slot], result, parts[column])
+
     def launch(arrays: list[Array], _: bytes, scalars: tuple[float, ...], factor: Any) -> Any:
         like = arrays[rows[0].slots[0]]
-        work = library.dtype(min(variant.work, library.widest(like)))
+        work = library.dtype(library.widest(like) if variant.work == "float64" else variant.work)
         if factor is not None:
             scalars = (scalars[0] * factor.to(like.device), *scalars[1:])
         sums = []
@@ -52,12 +60,9 @@ def prepare(variant: Variant, library: Library, rows: list[Row], single: bool) -
                     for slot, part in zip(row.slots, parts)
                 ]
                 results = formula.function(*values, *scalars)
-                if not formula.writes:
-                    sums.append(_fold(xp, xp.reshape(results, (-1,))))
-                    continue
-                for column, result in zip(formula.writes, results):
-                    slot = row.slots[column]
-                    arrays[slot] = library.assign(arrays[slot], result, parts[column])
+                if formula.sums:
+                    sums.append(_fold(xp, xp.reshape(results[-1], (-1,))))
+                completely(functools.partial(write, arrays, row, parts, results))
             return _fold(xp, xp.stack(sums)) if sums else None
 
     return launch

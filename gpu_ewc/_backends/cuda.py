@@ -9,16 +9,14 @@ from typing import Any, NamedTuple
 import cupy
 import numpy as np
 
-from gpu_ewc._backends import Launch, Row, Variant, cuda_source, formulas, geometry
+from gpu_ewc._arrays.libraries import Array, Layout, Library
+from gpu_ewc._backends import Launch, Row, Variant, cuda_source, geometry
 from gpu_ewc._backends.cuda_source import AXES, CHUNK, OPTIONS, THREADS
-from gpu_ewc._libraries import Array, Layout, Library
 
 # Grids depend on sizes alone, so that a sum has the same parts on every GPU.
 _SUM_BLOCKS = 8192
 _BATCH_BLOCKS = 512
 _NULL = np.uint64(0)
-#: The formulas that one CuPy array runs through `cupy.ElementwiseKernel`.
-STREAMING = (formulas.fisher_step, formulas.streaming_step, formulas.held_step)
 
 
 class _Foreign(NamedTuple):
@@ -127,7 +125,7 @@ def _parts(variant: Variant, rows: list[Row]) -> Iterator[_Part]:
         table = np.zeros((len(group), 2 + columns), np.int64)
         table[:, 0] = [math.prod(row.shape) for row in group]
         table[:, 1] = np.cumsum(-(-table[:, 0] // CHUNK))
-        blocks = min(int(table[-1, 1]), 2**31 - 1 if variant.formula.writes else _SUM_BLOCKS)
+        blocks = min(int(table[-1, 1]), _SUM_BLOCKS if variant.formula.sums else 2**31 - 1)
         kernel = _raw_kernel(rows[0].layouts[0].device, name, cuda_source.tensors, variant)
         struct, _ = _by_value([*table.flat, *tail], length)
         places = np.arange(table.size).reshape(table.shape)[:, 2:].ravel()
@@ -148,8 +146,8 @@ def _parts(variant: Variant, rows: list[Row]) -> Iterator[_Part]:
 
 
 def prepare(variant: Variant, library: Library, rows: list[Row], single: bool) -> Launch:
-    device, writes = rows[0].layouts[0].device, variant.formula.writes
-    if single and variant.formula in STREAMING and library.name == "cupy":
+    device, has_sum = rows[0].layouts[0].device, variant.formula.sums
+    if single and variant.formula.elementwise and library.name == "cupy":
         return _prepare_single(variant, library, rows[0])
     with _On(library, device):
         parts = list(_parts(variant, rows))
@@ -168,7 +166,7 @@ def prepare(variant: Variant, library: Library, rows: list[Row], single: bool) -
             if factor is not None:
                 factor = factor.to(like.device, library.dtype("float64"))
                 factor_at = np.uint64(factor.data_ptr())
-            if not writes:
+            if has_sum:
                 sums = library.empty(like, "float64", (blocks,))
                 sums_at = np.uint64(library.pointers([sums])[0])
             for part in parts:
@@ -182,9 +180,9 @@ def prepare(variant: Variant, library: Library, rows: list[Row], single: bool) -
                     sums_at,
                 )
                 part.kernel((part.blocks,), (THREADS,), arguments)
-                if not writes:
+                if has_sum:
                     sums_at += np.uint64(8 * part.blocks)
-            return None if writes else sums.sum()
+            return sums.sum() if has_sum else None
 
     return launch
 

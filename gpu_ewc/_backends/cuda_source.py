@@ -4,8 +4,8 @@ import functools
 import re
 from pathlib import Path
 
+from gpu_ewc._arrays.libraries import ITEMSIZE, wide
 from gpu_ewc._backends import Variant
-from gpu_ewc._libraries import ITEMSIZE, wide
 
 THREADS = 256
 CHUNK = 4096  # elements that one block takes at a time
@@ -14,7 +14,7 @@ OPTIONS = ("--std=c++17",)
 # Every driver takes 4,096 bytes of arguments. The rest is for the scalars and three more words.
 _TABLE_BYTES = 3968
 
-_PACKAGE = Path(__file__).parent.parent
+_PACKAGE = Path(__file__).parents[1]
 FOLDER = _PACKAGE / "_kernels" if (_PACKAGE / "_kernels").is_dir() else _PACKAGE.parent / "kernels"
 
 
@@ -40,7 +40,7 @@ def table_rows(variant: Variant) -> int:
 
 def work(variant: Variant) -> str:
     """The dtype of the arithmetic. The terms of a sum are not float64 unless the arrays are."""
-    return variant.work if variant.formula.writes else wide(*variant.dtypes)
+    return wide(*variant.dtypes) if variant.formula.sums else variant.work
 
 
 def scalar_count(variant: Variant) -> int:
@@ -57,7 +57,8 @@ def _formula_macros(variant: Variant) -> dict[str, object]:
         "COLUMNS(X)": " ".join(columns),
         "APPLY(x, s)": f"{formula.name}({', '.join(arguments)})",
         "COLUMN_COUNT": len(columns),
-        "SUMS": int(not formula.writes),
+        "SUMS": int(formula.sums),
+        "CHECKS": int(formula.checks),
         "WIDTH": width(*variant.dtypes),
     }
 
@@ -65,9 +66,7 @@ def _formula_macros(variant: Variant) -> dict[str, object]:
 def tensors(variant: Variant) -> str:
     sizes = {"ROWS": table_rows(variant), "SCALARS": scalar_count(variant), "AXES": AXES}
     # Formulas that divide need more than the 64 registers that four resident blocks allow.
-    formula = variant.formula
-    divides = {"rate", "after"} & set(formula.scalars) or formula.name.startswith("merge")
-    sizes["RESIDENT"] = 3 if divides else 4
+    sizes["RESIDENT"] = 3 if variant.formula.divides else 4
     return _source("tensors.cu", **_formula_macros(variant), **sizes, THREADS=THREADS, CHUNK=CHUNK)
 
 

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 
-from gpu_ewc._libraries import ITEMSIZE, Layout
+from gpu_ewc._arrays.libraries import ITEMSIZE, Layout
 
 
 def walk(shape: Sequence[int], layouts: Sequence[Layout]) -> list[list[int]]:

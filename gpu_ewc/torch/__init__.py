@@ -1,6 +1,6 @@
 """Elastic Weight Consolidation for PyTorch models."""
 
-from gpu_ewc.torch.attach import Attachment
+from gpu_ewc.torch._step.guard import Attachment
 from gpu_ewc.torch.ewc import EWC
 from gpu_ewc.torch.fisher import Fisher, diagonal_fisher, fisher_from_optimizer
 from gpu_ewc.torch.online import OnlineEWC

@@ -1,14 +1,13 @@
 """The plain model inside its wrappers, and its parameters under their plain names."""
 
-import contextlib
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Container, Iterator, Sequence
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-_WRAPPER_NAMES = "_orig_mod", "_checkpoint_wrapped_module"
+from gpu_ewc._compat import torch as compat
 
 
 def is_a(value: Any, *names: str) -> bool:
@@ -20,36 +19,35 @@ def unwrap(model: nn.Module) -> nn.Module:
     """The model inside DistributedDataParallel, DataParallel and torch.compile."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    while is_a(model, "DistributedDataParallel", "DataParallel", "OptimizedModule"):
+    while is_a(model, "DistributedDataParallel", "DataParallel", compat.COMPILED_MODULE):
         model = next(model.children())
     return model
 
 
+def walk(model: nn.Module, skipped: Container[nn.Module] = ()) -> Iterator[tuple[str, nn.Module]]:
+    """Each module with its names' prefix, in which wrappers do not show. A shared one recurs.
+
+    A module may be added to `skipped` during the walk, until its parent has been passed.
+    """
+
+    def visit(module: nn.Module, prefix: str, above: tuple[nn.Module, ...]) -> Iterator[Any]:
+        yield prefix, module
+        for key, child in compat.members(module)[1].items():
+            if child is not None and child not in skipped and child not in (*above, module):
+                inner = prefix if key in compat.WRAPPER_KEYS else f"{prefix}{key}."
+                yield from visit(child, inner, (*above, module))
+
+    return visit(model, "", ())
+
+
 def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
     """Every parameter once, under the name that it has without wrappers."""
-    # Every step calls this, and it takes a third of the time of `model.named_parameters()`.
-    found: dict[str, nn.Parameter] = {}
-    seen: set[int] = set()
-
-    def visit(module: Any, prefix: str) -> None:
-        seen.add(id(module))
-        for key, parameter in module._parameters.items():
-            if parameter is not None and id(parameter) not in seen:
-                seen.add(id(parameter))
-                found[prefix + key] = parameter
-        for key, child in module._modules.items():
-            if child is not None and id(child) not in seen:
-                visit(child, prefix if key in _WRAPPER_NAMES else f"{prefix}{key}.")
-
-    visit(model, "")
-    return found
-
-
-def aliases(model: nn.Module) -> dict[str, str]:
-    """Each later name of a tied parameter, with its first one."""
-    first: dict[int, str] = {}
-    named = model.named_parameters(remove_duplicate=False)
-    return {name: first[id(p)] for name, p in named if first.setdefault(id(p), name) != name}
+    found: dict[nn.Parameter, str] = {}
+    for prefix, module in walk(model):
+        for key, parameter in compat.members(module)[0].items():
+            if parameter is not None:
+                found.setdefault(parameter, prefix + key)
+    return {name: parameter for parameter, name in found.items()}
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
@@ -84,8 +82,3 @@ def on_host(tensors: Sequence[Tensor]) -> list[Tensor]:
         for i, part in zip(indices, joined.split([tensors[i].numel() for i in indices])):
             results[i] = part.view(tensors[i].shape)
     return results
-
-
-def no_autocast() -> contextlib.AbstractContextManager[Any]:
-    """Keep our own matrix products in the precision that they are given."""
-    return torch._C._DisableAutocast()

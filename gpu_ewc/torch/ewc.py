@@ -1,35 +1,29 @@
 """EWC on a PyTorch model, task by task."""
 
-import json
-import operator
-from collections.abc import Callable, Iterable, Mapping
+import contextlib
+import os
+from collections.abc import Iterable, Mapping
 from pathlib import Path
-from typing import Any, TypeVar
+from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.optim import Optimizer
 
-from gpu_ewc import ops
-from gpu_ewc._buffers import Buffers
-from gpu_ewc._tasks import Penalty
-from gpu_ewc.checkpoint import Checkpointed, FilePath, Section, require_shapes
-from gpu_ewc.consolidation import ElasticWeightConsolidation
-from gpu_ewc.report import LayerReport
-from gpu_ewc.torch import _model, distributed, lora, sharded_checkpoint, task_state
-from gpu_ewc.torch.attach import Group, Protector
-from gpu_ewc.torch.distributed import Sharding, local
-from gpu_ewc.torch.fisher import diagonal_fisher
-from gpu_ewc.torch.lora import View
-from gpu_ewc.torch.terms import Terms
-
-T = TypeVar("T")
+from gpu_ewc import _backends
+from gpu_ewc._checkpoint import schema
+from gpu_ewc._checkpoint.schema import Section
+from gpu_ewc._state.merging import Rule
+from gpu_ewc.torch import _checkpoint
+from gpu_ewc.torch._curvature.diagonal import Diagonal
+from gpu_ewc.torch._distributed import Ranks, Sharding, local
+from gpu_ewc.torch._front import OnModel
+from gpu_ewc.torch._tasks import TaskProtector
 
 
-class EWC(Protector, Checkpointed):
+class EWC(OnModel[TaskProtector]):
     """Protects what a model has learnt, with the penalty λ/2 · Σ F (θ − θ*)².
 
-    Parameters are found by name at every call, so a replaced or grown layer stays protected.
+    It follows the model, so a layer that is replaced, grown or moved stays protected.
     On a peft model the merged weights are what is penalised. Under DDP and FSDP2 every rank must
     make the same calls.
 
@@ -40,6 +34,14 @@ class EWC(Protector, Checkpointed):
         The strength λ.
     mode, decay, fisher_dtype, backend
         As in `gpu_ewc.ElasticWeightConsolidation`, but `mode` is "online" by default.
+    hold_statistics : bool
+        Whether BatchNorm and its kin use and keep their consolidated running statistics while the
+        penalty is active, whatever `model.train()` does.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If a setting is out of range, or the model has an unsupported engine or adapter.
 
     Examples
     --------
@@ -52,8 +54,6 @@ class EWC(Protector, Checkpointed):
     0.0
     """
 
-    _KIND, _SECTIONS = ElasticWeightConsolidation._KIND, ElasticWeightConsolidation._SECTIONS
-
     def __init__(
         self,
         model: nn.Module,
@@ -61,30 +61,12 @@ class EWC(Protector, Checkpointed):
         *,
         mode: str = "online",
         decay: float = 1.0,
+        hold_statistics: bool = True,
         fisher_dtype: Any = None,
         backend: str | None = None,
     ) -> None:
-        self.model = _model.unwrap(model)
-        super().__init__(model)
-        self._core = ElasticWeightConsolidation(
-            ewc_lambda, mode=mode, decay=decay, fisher_dtype=fisher_dtype, backend=backend
-        )
-        distributed.refuse_unsupported(model)
-        self._view()
-        self._shardings: dict[str, Sharding] = {}  # of the state
-        self._nonzero: frozenset[str] = frozenset()
-        self._aliases: dict[str, str] = {}  # the other names of tied parameters
-        self._revision = 0
-
-    def _fingerprint(self) -> tuple[Any, ...]:
-        """Something that changes whenever a checkpoint would."""
-        penalty = self._placed(self._view())
-        versions = [array._version for array in penalty.arrays] if penalty else None
-        return self._revision, self.ewc_lambda, versions
-
-    def _view(self) -> View:
-        distributed.reshard(self.model)
-        return lora.view_of(self.model)
+        rule, backend = Rule.checked(mode, decay, fisher_dtype), _backends.check_name(backend)
+        self.internals = TaskProtector(model, ewc_lambda, hold_statistics, Diagonal, rule, backend)
 
     def consolidate(
         self,
@@ -93,139 +75,56 @@ class EWC(Protector, Checkpointed):
         fisher: Mapping[str, Tensor] | None = None,
         **options: Any,
     ) -> None:
-        """End a task: estimate its Fisher on `batches`, or take `fisher`, and anchor the weights.
+        """End a task: take in its Fisher, and anchor the weights. If it fails, nothing changes.
 
-        `options` go to `diagonal_fisher`.
+        Parameters
+        ----------
+        batches : iterable, optional
+            The task's data, on which `diagonal_fisher` estimates the Fisher.
+        fisher : dict, optional
+            In place of `batches`, a ready Fisher for every trainable parameter, by name.
+        **options
+            `kind`, `log_likelihood`, `max_samples`, `generator`, `parameters`, `process_group` and
+            `progress`, as in `diagonal_fisher`.
+
+        Raises
+        ------
+        TypeError
+            Unless exactly one of `batches` and `fisher` is given.
+        ValueError
+            If the batches cannot be read, the Fisher is negative, not finite or zero everywhere,
+            or a protected parameter has shrunk or vanished.
         """
         if (batches is None) == (fisher is None) or (options and batches is None):
             raise TypeError("consolidate takes either batches, with any options, or fisher=.")
-        distributed.refuse_unsupported(self._wrapper)
-        view, core = self._view(), self._core
-        old = self._placed(view, check=True) if core._rule.grows else None
-        targets = {n: p for n, p in view.parameters.items() if p.requires_grad or n in view.adapted}
-        if batches is not None:
-            options.setdefault("parameters", targets or None)
-            options.setdefault(
-                "process_group", distributed.replica_group(self._wrapper, search=True)
-            )
-            fisher = diagonal_fisher(self.model, batches, **options)
-        assert fisher is not None
-        info = json.loads(json.dumps(getattr(fisher, "info", {"method": "given"})))
-        view = self._view()
-        shardings = distributed.shardings_of(view.parameters)
-        with distributed.Ranks.sharding(self.model).together(), torch.no_grad():
-            given = (
-                fisher if batches is not None else task_state.checked_fisher(fisher, view, targets)
-            )
-            names = {*given, *(old.anchor.structure.keys if old else ())}
-            estimate, weights = task_state.columns(view, names, given, copy=batches is None)
-            ops.require_fisher(estimate, "fisher", core._requested)
-            spare = {
-                id(a) for n, a in zip(weights.structure.keys, weights.arrays) if n in view.adapted
-            }
-            penalty = core._rule.merge(old, estimate, weights, core._requested, spare)
-        shardings = {name: s for name, s in shardings.items() if name in names}
-        if old and shardings and core.mode == "separate":
-            penalty.constant = old.constant + task_state.constant_over_ranks(
-                penalty.constant - old.constant, shardings, names
-            )
-        nonzero = task_state.nonzero_names(penalty, shardings)
-        if not nonzero:
-            raise ValueError("The Fisher is zero everywhere, so it would protect nothing.")
-        core._info, self._aliases = info, _model.aliases(self.model)
-        self._install(penalty, shardings, nonzero)
-
-    def _install(
-        self, penalty: Penalty, shardings: dict[str, Sharding], nonzero: frozenset[str]
-    ) -> Penalty:
-        # Even under "replace", a layer may grow before the next task is consolidated.
-        penalty = Penalty(penalty.fisher, penalty.anchor, penalty.constant, True, penalty.backend)
-        self._revision += 1
-        self._core._active, self._shardings, self._nonzero = penalty, shardings, nonzero
-        return penalty
-
-    def _placed(self, view: View, check: bool = False) -> Penalty | None:
-        """The penalty, after following the model if it has been sharded or, with `check`, moved."""
-        penalty = self._core._active
-        if penalty is None:
-            return None
-        keys = penalty.anchor.structure.keys
-        if not view.parameters.keys() >= set(keys):
-            distributed.refuse_unsupported(self._wrapper)
-            name = next(name for name in keys if name not in view.parameters)
-            raise ValueError(f"The protected parameter {name} has vanished from the model.")
-        shardings = {}
-        if distributed.is_running():
-            shardings = distributed.shardings_of({name: view.parameters[name] for name in keys})
-        if shardings != self._shardings:
-            penalty = task_state.resharded(penalty, self._shardings, shardings)
-        elif penalty.anchor.placed and not check:
-            return penalty
-        with torch.no_grad():
-            weights = Buffers.of({name: local(view.parameters[name]) for name in keys}, "weights")
-        moved = penalty.moved_beside(weights)
-        if penalty is self._core._active and all(map(operator.is_, moved.arrays, penalty.arrays)):
-            return penalty
-        return self._install(moved, shardings, self._nonzero)
-
-    def _with_terms(self, use: Callable[[Terms], T]) -> T | None:
-        """Call `use` on the penalty as it applies right now, unless there is none."""
-        if not self.is_active:
-            return None
-        view = self._view()
-        for alias in self._aliases.keys() & view.parameters.keys():
-            raise ValueError(
-                f"{alias} was tied to {self._aliases[alias]} when it was consolidated, and would "
-                "now be unprotected. Consolidate again."
-            )
-
-        def attempt(check: bool) -> T:
-            penalty = self._placed(view, check)
-            assert penalty
-            return use(Terms(penalty, view, self._shardings, self._nonzero, self.ewc_lambda))
-
-        try:
-            return attempt(False)
-        except ops.MovedError:
-            return attempt(True)
-
-    def _protect(self, groups: list[Group], optimizer: Optimizer | None) -> None:
-        scale = getattr(optimizer, "grad_scale", None)
-        with torch.no_grad(), _model.no_autocast():
-            self._with_terms(lambda terms: terms.add_gradients(groups, scale))
-
-    def _value(self) -> Tensor:
-        with torch.no_grad():
-            return self.penalty()
+        self.internals.consolidate(batches, fisher, options)
 
     def penalty(self) -> Tensor:
-        """The penalty as a differentiable scalar, for `loss + ewc.penalty()` without `attach`."""
+        """The penalty, for logging or for `loss + ewc.penalty()`.
+
+        Returns
+        -------
+        Tensor
+            A scalar that can be differentiated once. It is zero until a task is consolidated.
+
+        Raises
+        ------
+        ValueError
+            If a protected parameter has shrunk, vanished or been untied.
+        RuntimeError
+            In its second backward pass within one step of an attached optimizer.
+        """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.penalty)()  # type: ignore[no-any-return]
-        value = self._with_terms(Terms.differentiable)
-        if value is None:
-            device = next((p.device for p in self.model.parameters()), None)
-            return torch.zeros((), device=device, requires_grad=torch.is_grad_enabled())
-        return value
-
-    def report(self) -> LayerReport:
-        """Each layer's importance, distance from the anchor and share of the penalty."""
-        with torch.no_grad(), _model.no_autocast():
-            measures = self._with_terms(lambda terms: list(terms.measures()))
-        if measures is None:
-            raise RuntimeError("There is nothing to report before the first consolidate.")
-        return LayerReport.of(measures, self.ewc_lambda)
+        return self.internals.penalty()
 
     def reset(self) -> None:
-        """Drop the Fisher and the anchor."""
-        self._core.reset()
-        self._shardings = {}
+        """Drop the Fisher and the anchor, and let the normalisation layers' statistics move."""
+        self.internals.reset()
 
-    def _named(self, which: str) -> dict[str, Tensor] | None:
-        if (penalty := self._placed(self._view(), check=True)) is None:
-            return None
-        tensors = getattr(penalty, which).by_key().items()
-        return {n: self._shardings[n].join(t) if n in self._shardings else t for n, t in tensors}
+    def _named(self, section: str) -> dict[str, Tensor] | None:
+        shardings, curvature = self.internals.shardings(), self.internals.curvature
+        return curvature and _joined(curvature.sections()[section].by_key(), shardings)  # type: ignore[return-value]
 
     @property
     def fisher(self) -> dict[str, Tensor] | None:
@@ -240,76 +139,66 @@ class EWC(Protector, Checkpointed):
     @property
     def fisher_info(self) -> dict[str, Any] | None:
         """How the latest Fisher was estimated."""
-        return self._core.fisher_info
-
-    @property
-    def ewc_lambda(self) -> float:
-        """The strength λ. It can be set at any time."""
-        return self._core.ewc_lambda
-
-    @ewc_lambda.setter
-    def ewc_lambda(self, value: float) -> None:
-        self._core.ewc_lambda = value
+        return None if self.internals.info is None else dict(self.internals.info)
 
     @property
     def is_active(self) -> bool:
-        return self._core.is_active
+        """Whether a task has been consolidated."""
+        return self.internals.is_active
 
     @property
     def backend(self) -> str | None:
-        return self._core.backend
+        """The backend in use. Until there is state it is the one that was asked for, or None."""
+        state = self.internals
+        if not state.curvature:
+            return state.backend
+        anchor = state.curvature.sections()["anchor"]
+        return _backends.summary(state.backend, anchor.library, anchor.layouts)
 
-    def _export(self) -> tuple[dict[str, Any], dict[str, Buffers | None]]:
-        return self._core._export()
-
-    def _restore(self, settings: Mapping[str, Any], sections: dict[str, Section]) -> None:
-        view = self._view()
-        if "anchor" in sections:
-            shapes = {name: tuple(p.shape) for name, p in view.parameters.items()}
-            require_shapes(sections["anchor"].shapes, shapes, grow=True)
-        self._adopt(settings, sections, {})
-
-    def _adopt(
-        self,
-        settings: Mapping[str, Any],
-        sections: dict[str, Section],
-        shardings: dict[str, Sharding],
-    ) -> None:
-        if "new_fisher" in sections:
-            raise ValueError(
-                "it holds an estimate that was never consolidated, which would be lost."
-            )
-        self._core._restore(settings, sections, any_model=True)
-        self._shardings, self._aliases = shardings, _model.aliases(self.model)
-        if loaded := self._core._active:
-            loaded.grows = True
-        if penalty := self._placed(self._view()):
-            self._nonzero = task_state.nonzero_names(penalty, self._shardings)
-
-    def state_dict(self) -> dict[str, Any]:
-        """A snapshot of the settings and the tensors. Under FSDP2 those are DTensors."""
-        self._placed(self._view())
-        state = super().state_dict()
-        for name, sharding in self._shardings.items():
-            for section in "fisher", "anchor":
-                state[section][name] = sharding.join(state[section][name])
+    def _state_dict(self) -> dict[str, Any]:
+        state, shardings = super()._state_dict(), self.internals.shardings()
+        for section in self.internals.schema.sections:
+            state[section] = state[section] and _joined(state[section], shardings)
         return state
 
-    def load_state_dict(self, state: Mapping[str, Any]) -> None:
-        """Take on a copy of what `state_dict` returned."""
-        if not sharded_checkpoint.is_sharded(state):
-            return super().load_state_dict(state)
-        return sharded_checkpoint.load_state_dict(self, state)
+    def _load_state_dict(self, state: Mapping[str, Any]) -> None:
+        anchor = state.get("anchor")
+        if not (isinstance(anchor, Mapping) and any(map(Sharding.of, anchor.values()))):
+            return super()._load_state_dict(state)
+        own, view = self.internals.schema, self.internals.look()
 
-    def save(self, path: FilePath) -> None:
-        """Write a safetensors file or, under FSDP2, a folder. Either replaces `path` atomically."""
-        self._placed(self._view())
-        if self._shardings:
-            return sharded_checkpoint.save(self, Path(path))
-        return super().save(path)
+        def parts() -> dict[str, Section]:
+            own.check_header(state)
+            shapes = {name: tuple(p.shape) for name, p in view.parameters.items()}
+            schema.require_shapes({n: tuple(t.shape) for n, t in anchor.items()}, shapes, grow=True)
+            local_state = dict(state)
+            for section in filter(state.get, own.sections):
+                if any(Sharding.of(t) != view.shardings.get(n) for n, t in state[section].items()):
+                    raise ValueError("its tensors are sharded otherwise than the model's.")
+                local_state[section] = {name: local(t) for name, t in state[section].items()}
+            own.check_values(sections := schema.sections_of(local_state, own))
+            return sections
 
-    def load(self, path: FilePath) -> None:
-        """Take on what `save` wrote, on any device and at any number of ranks."""
-        if Path(path).is_dir():
-            return sharded_checkpoint.load(self, Path(path))
-        return super().load(path)
+        with schema.reading("the state dict"):
+            return self.internals.restore_parts(state, parts)
+
+    def _save(self, path: Path) -> None:
+        state = self.internals
+        if not (shardings := state.shardings()):
+            return super()._save(path)
+        ranks = Ranks.sharding(self.model)
+        return _checkpoint.save(path, state.schema, state.export(), shardings, ranks)
+
+    def _load(self, path: Path) -> None:
+        if not path.is_dir():
+            return super()._load(path)
+        state = self.internals
+        with schema.reading(repr(os.fspath(path))), contextlib.ExitStack() as stack:
+            with Ranks.sharding(self.model).together():
+                header, whole = stack.enter_context(_checkpoint.opened(path, state.schema))
+                state.schema.check_values(parts := state.own_parts(whole))
+            return state.restore_parts(header, lambda: parts)
+
+
+def _joined(parts: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> dict[str, Tensor]:
+    return {n: shardings[n].join(part) if n in shardings else part for n, part in parts.items()}

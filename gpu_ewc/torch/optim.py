@@ -1,5 +1,6 @@
 """AdamW with the penalty inside its own pass over memory."""
 
+import functools
 import math
 from collections import defaultdict
 from collections.abc import Callable
@@ -9,14 +10,17 @@ import torch
 from torch import Tensor
 from torch.optim.optimizer import ParamsT
 
-from gpu_ewc import ops
-from gpu_ewc._backends import formulas
-from gpu_ewc._buffers import Buffers
-from gpu_ewc.torch import _model, distributed
-from gpu_ewc.torch.attach import Attachment, groups_of, require_shared_parameters
-from gpu_ewc.torch.distributed import local
+from gpu_ewc._arrays.buffers import Buffers
+from gpu_ewc._compat import torch as compat
+from gpu_ewc._ops import formulas
+from gpu_ewc._ops.plan import Pass
+from gpu_ewc.torch._curvature import Curvature
+from gpu_ewc.torch._distributed import locals_of
+from gpu_ewc.torch._step import apply
+from gpu_ewc.torch._step.guard import with_values
+from gpu_ewc.torch._step.ledger import Source
+from gpu_ewc.torch._step.terms import Job, Step, groups_of
 from gpu_ewc.torch.ewc import EWC
-from gpu_ewc.torch.terms import Terms
 
 _LACKS = "amsgrad", "capturable", "differentiable"
 _COLUMNS = "params", "gradients", "exp_avg", "exp_avg_sq"
@@ -28,6 +32,18 @@ class AdamW(torch.optim.AdamW):
     The penalty costs only the reading of F and θ*. It is added in at least float32.
     `amsgrad`, `capturable` and `differentiable` are not available, and `foreach`
     and `fused` make no difference. State dicts are interchangeable with PyTorch's.
+
+    Parameters
+    ----------
+    params, *args, **options
+        As in `torch.optim.AdamW`.
+    ewc : EWC, optional
+        The penalty to add.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If `ewc` is no `EWC` or has none of these parameters, or an option is not available.
 
     Examples
     --------
@@ -46,19 +62,14 @@ class AdamW(torch.optim.AdamW):
             raise TypeError(f"ewc must be an EWC, not {type(ewc).__name__}. Attach any other kind.")
         options.update(foreach=None, fused=None)
         super().__init__(params, *args, **options)
-        self._ewc = ewc
-        self._link()
+        self._ewc, self._passes = ewc, dict[tuple[int, ...], Pass]()
         if ewc:
-            distributed.refuse_unsupported(ewc._wrapper)
-            require_shared_parameters(ewc._wrapper, self)
+            ewc.internals.attach(self, False, fused=True)
 
     @property
     def ewc(self) -> EWC | None:
+        """The penalty that it adds."""
         return self._ewc
-
-    def _link(self) -> None:
-        self._passes: dict[tuple[int, ...], ops.Pass] = {}
-        self._attachment = Attachment(self.ewc, self, False) if self.ewc else None
 
     def __getstate__(self) -> dict[str, Any]:
         return {**super().__getstate__(), "_ewc": self._ewc}
@@ -71,14 +82,42 @@ class AdamW(torch.optim.AdamW):
             moments["step"] = moments["step"].cpu()
         for group in self.param_groups:
             group["foreach"] = group["fused"] = None
-        self._link()
+        self._passes = {}
 
     def add_param_group(self, param_group: dict[str, Any]) -> None:
+        """Add parameters, as in PyTorch.
+
+        Parameters
+        ----------
+        param_group : dict
+
+        Raises
+        ------
+        ValueError
+            If it asks for an option that is not available.
+        """
         _refuse_options(self.defaults | param_group)
         super().add_param_group(param_group)
 
     def step(self, closure: Callable[[], Any] | None = None) -> Any:
-        """Take one step. A closure's loss comes back with the penalty's value added."""
+        """Take one step.
+
+        Parameters
+        ----------
+        closure : callable, optional
+            Computes the gradients, and returns the loss.
+
+        Returns
+        -------
+        Tensor or None
+            The closure's loss, with the penalty's value added.
+
+        Raises
+        ------
+        TypeError, ValueError
+            If a gradient is sparse, or a protected parameter has shrunk or vanished. Nothing has
+            then changed.
+        """
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self._step)(closure)
         return self._step(closure)
@@ -87,29 +126,28 @@ class AdamW(torch.optim.AdamW):
         with torch.enable_grad():
             loss = closure() if closure else None
         with torch.no_grad():
-            if self._attachment and self.ewc:
-                loss = self._attachment.with_penalty(loss, self)
-                if self._attachment.take_turn(self) and self.ewc.is_active:
-                    self.ewc._with_terms(self._update)
-                    return loss
-            self._update(None)
+            jobs, fused, curvature = list[Job](), set[int](), None
+            penalty = self._ewc.internals if self._ewc else None
+            if penalty and (work := apply.Work.of(penalty, groups_of(self, False))):
+                loss = loss if work.in_loss else with_values(loss, [penalty], self)
+                curvature = penalty.curvature
+                assert curvature
+                fused = {id(p) for group in work.fresh for p in group.params if curvature.fuses(p)}
+                # Adapters, and layers that have grown, get their penalty in a pass of its own.
+                rest = [
+                    g._replace(params=[p for p in g.params if id(p) not in fused])
+                    for g in work.fresh
+                ]
+                jobs = work._replace(fresh=rest).jobs(
+                    Step(penalty.strength), Source.STEP, False, False
+                )
+            apply.run(jobs + self._jobs(fused, curvature))
         return loss
 
-    def _update(self, terms: Terms | None) -> None:
-        """Check everything, and only then change anything."""
-        jobs, steps, separate = [], [], groups_of(self, False)
-        if terms:
-            list(terms.wanted_by(separate))
-        for index, group in enumerate(self.param_groups):
-            fused: dict[int, str] = {}
-            if (
-                terms
-            ):  # Adapters, and layers that have grown, get their penalty in a pass of its own.
-                names, protected = terms.protected(group["params"])
-                grown = terms.grown(names, protected)
-                fused = {id(p): name for p, name in zip(protected, names) if id(p) not in grown}
-                rest = [p for p in group["params"] if id(p) not in fused]
-                separate[index] = separate[index]._replace(params=rest)
+    def _jobs(self, fused: set[int], curvature: Curvature | None) -> list[Job]:
+        """The update, checked. The parameters whose ids are in `fused` get their penalty in it."""
+        jobs, steps = list[Job](), []
+        for group in self.param_groups:
             params = [p for p in group["params"] if p.grad is not None]
             counts = [self._moments(p)["step"] for p in params]
             alike: dict[tuple[float, bool], list[Tensor]] = defaultdict(list)
@@ -118,22 +156,15 @@ class AdamW(torch.optim.AdamW):
             steps += counts
             for (count, penalised), members in alike.items():
                 columns, scalars = self._columns(members), _scalars(group, count)
-                if terms and penalised:
-                    part = terms.penalty.subset(tuple(fused[id(p)] for p in members))
-                    jobs.append(
-                        (part.passes["protected_adamw"], columns, (*scalars, terms.strength))
-                    )
+                if penalised and curvature and self._ewc:
+                    update, scalars = curvature.adamw(members), (*scalars, self._ewc.ewc_lambda)
                 else:
-                    jobs.append((self._plain_pass(members, columns), columns, scalars))
-        for run, columns, _ in jobs[1:]:
-            run.check(*columns)
-        if terms:
-            with _model.no_autocast():
-                terms.add_gradients(separate, None)
-        for run, columns, scalars in jobs:
-            run(columns, scalars)
+                    update = self._plain_pass(members, columns)
+                jobs.append(functools.partial(update.run, update.bind(columns), scalars))
         if steps:
-            torch._foreach_add_(steps, torch.ones((), device="cpu"), alpha=1.0)
+            one = torch.ones((), device="cpu")
+            jobs.append(functools.partial(compat.add_to_each, steps, one, alpha=1.0))
+        return jobs
 
     def _moments(self, parameter: Tensor) -> dict[str, Tensor]:
         moments: dict[str, Tensor] = self.state[parameter]
@@ -144,23 +175,21 @@ class AdamW(torch.optim.AdamW):
 
     def _columns(self, params: list[Tensor]) -> list[list[Any]]:
         states = [self.state[p] for p in params]
-        columns: list[list[Any]] = [params, [p.grad for p in params]]
-        columns += [[moments[name] for moments in states] for name in _COLUMNS[2:]]
-        return (
-            [list(map(local, column)) for column in columns]
-            if distributed.is_running()
-            else columns
-        )
+        gradients: list[Any] = [p.grad for p in params]
+        if any(map(compat.is_symbolic_zero, gradients)):
+            gradients = [g.clone() if compat.is_symbolic_zero(g) else g for g in gradients]
+        moments = ([each[name] for each in states] for name in _COLUMNS[2:])
+        return list(map(locals_of, [params, gradients, *moments]))
 
-    def _plain_pass(self, params: list[Tensor], columns: list[list[Any]]) -> ops.Pass:
+    def _plain_pass(self, params: list[Tensor], columns: list[list[Any]]) -> Pass:
         # Moments are replaced whenever a parameter is resized or moved, which makes a new key.
         key = tuple(id(self.state[p]["exp_avg"]) for p in params)
         if key not in self._passes:
             if len(self._passes) > 64:
                 self._passes.clear()
             like = Buffers.of(columns[2], "exp_avg")
-            backend = self.ewc._core._requested if self.ewc else None
-            self._passes[key] = ops.Pass(formulas.adamw, _COLUMNS, [], backend, like=like)
+            backend = self._ewc.internals.backend if self._ewc else None
+            self._passes[key] = Pass(formulas.adamw, _COLUMNS, [], backend, like=like)
         return self._passes[key]
 
 

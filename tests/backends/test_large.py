@@ -2,9 +2,9 @@
 
 import importlib
 
-from gpu_ewc import ops
-from gpu_ewc._backends import formulas
-from gpu_ewc._buffers import Buffers
+from gpu_ewc._arrays.buffers import Buffers
+from gpu_ewc._ops import formulas
+from gpu_ewc._ops.plan import Pass
 
 from ..kits import only
 from ..standins import machine
@@ -22,8 +22,8 @@ def test_more_than_2_to_the_31_elements(kit, request):
         request.addfinalizer(lambda: setattr(machine.state(), "last_blocks", 0))
         machine.state().last_blocks = 3
     else:
-        assert ops.Pass(formulas.penalty, ["params"], state, None).total([params]) == 8 * 4100
+        assert Pass(formulas.penalty, ["params"], state, None).total([params]) == 8 * 4100
     if kit.library == "cupy":
-        add = ops.Pass(formulas.add_gradient, ["params", "gradients"], state, None)
+        add = Pass(formulas.add_gradient, ["params", "gradients"], state, None)
         add(([params], [gradients]), (1.0,))
         assert gradients[-4101:].tolist() == [0] + [4] * 4100

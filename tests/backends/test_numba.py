@@ -8,7 +8,7 @@ import pytest
 import torch
 
 from gpu_ewc import ElasticWeightConsolidation, StreamingEWC
-from gpu_ewc._backends import threads
+from gpu_ewc._backends.numba import threads
 
 from ..memory import traced_peak
 from ..processes import ROOT, script
@@ -78,7 +78,7 @@ def test_the_cache_is_used_follows_the_formulas_and_is_optional(tmp_path):
 
     assert "data saved" in run()
     assert "data loaded" in run()
-    formulas = tmp_path / "gpu_ewc" / "_backends" / "formulas.py"
+    formulas = tmp_path / "gpu_ewc" / "_ops" / "formulas.py"
     formulas.write_text(formulas.read_text().replace("gradients * gradients", "gradients"))
     assert "F = [3.]" in run()
     assert run(NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator") == "F = [3.]\n"

@@ -7,8 +7,8 @@ import numpy as np
 from cuda.bindings import nvrtc
 from cupy._core import _carray, _kernel, _scalar, core
 
+from gpu_ewc._arrays.libraries import NUMPY
 from gpu_ewc._backends import cuda, cuda_source
-from gpu_ewc._libraries import NUMPY
 
 _NDARRAY, _INDEXER, _SCALAR = 1, 2, 3
 

@@ -4,17 +4,16 @@ import re
 
 import pytest
 
+from gpu_ewc._arrays.libraries import ITEMSIZE, wide
 from gpu_ewc._backends import Variant, cuda_source
-from gpu_ewc._backends.formulas import FORMULAS
-from gpu_ewc._libraries import ITEMSIZE, wide
+from gpu_ewc._ops.formulas import FORMULAS
 
 pytest.importorskip("cupy")
 pytest.importorskip("cuda.bindings")
-from gpu_ewc._backends.cuda import STREAMING
 
 from . import nvrtc
 
-FISHERS = {"fisher", "held", "estimate", "total", "carry"}
+FISHERS = {"fisher", "held", "estimate", "new_fisher", "recent", "mean", "carry"}
 #: Parameters, gradients, consolidated Fisher and anchor.
 MODELS = [
     *((dtype, dtype, wide(dtype), dtype) for dtype in ITEMSIZE),
@@ -31,8 +30,10 @@ def variants():
                 "gradients": gradients,
                 "anchor": anchor,
             }
-            if "alpha" not in formula.scalars:
+            if "alpha" not in formula.scalars and "held" not in formula.columns:
                 dtypes["fisher"] = fisher
+            if "square" in formula.columns:  # AdamW's moments are like the parameters.
+                dtypes["mean"] = params
             yield Variant(formula, tuple(dtypes.get(column, params) for column in formula.columns))
 
 
@@ -60,7 +61,8 @@ def assert_wide(compiled, variant):
     unread = {"fisher_step": ("params", "anchor"), "importance": ("params", "anchor")}
     unread |= {"gradient": ("result",), "squared_distance": ("fisher",)}
     unread["redamp"] = "params", "anchor"
-    skipped = unread.get(variant.formula.name, ())
+    unread |= dict.fromkeys(["first_square", "first_four_squares"], ("mean",))
+    skipped = *unread.get(variant.formula.name, ()), "new_fisher", "new_anchor"
     loads = sum(n for n, column in zip(words, variant.formula.columns) if column not in skipped)
     stores = sum(words[k] for k in variant.formula.writes)
     actual = wide_accesses(compiled, "ld"), wide_accesses(compiled, "st")
@@ -85,7 +87,7 @@ def test_many_tensors(variant, arch):
 
 @each_arch
 @pytest.mark.parametrize("packed", [True, False])
-@pytest.mark.parametrize("variant", [v for v in VARIANTS if v.formula in STREAMING], ids=name)
+@pytest.mark.parametrize("variant", [v for v in VARIANTS if v.formula.elementwise], ids=name)
 def test_elementwise(variant, packed, arch):
     compiled = nvrtc.compile_source(nvrtc.elementwise_source(variant, packed), arch)
     assert_no_spills(compiled, kernels=1)

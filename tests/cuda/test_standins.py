@@ -4,7 +4,7 @@ import pytest
 import torch
 from torch.nn import functional
 
-from gpu_ewc import _libraries
+from gpu_ewc._arrays.tensors import Torch
 from gpu_ewc._backends import cuda_source
 from gpu_ewc.torch import diagonal_fisher
 from gpu_ewc.torch.fisher import totals
@@ -51,7 +51,7 @@ def test_state_on_the_wrong_device(monkeypatch, device):
 
 @only("gpu-torch")
 def test_a_launch_on_the_wrong_device(kit, rng, monkeypatch):
-    monkeypatch.setattr(_libraries.Torch, "on_device", lambda *_: torch.cuda.device(1))
+    monkeypatch.setattr(Torch, "on_device", lambda *_: torch.cuda.device(1))
     with pytest.raises(KernelFaultError, match="another device"):
         check_two_steps(kit, rng, [(9,)], [("float32",) * 2])
 

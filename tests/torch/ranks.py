@@ -2,6 +2,7 @@
 
 import copy
 import functools
+import shutil
 import sys
 from datetime import timedelta
 from pathlib import Path
@@ -17,6 +18,7 @@ from torch.nn.parallel import DistributedDataParallel
 
 from gpu_ewc.torch import EWC, AdamW, OnlineEWC
 
+from ..data.format1 import write
 from ..standins import machine
 from ..test_monitor import Alarms
 from .training import step
@@ -34,11 +36,11 @@ def network():
     return model.to(DEVICE)
 
 
-def shard(model, **options):
+def shard(model, inner=2, **options):
     if KIND == "cuda":
         torch.cuda.set_device(DEVICE)  # which FSDP2 needs, and DDP does not
     mesh = init_device_mesh(KIND, (WORLD,))
-    fully_shard(model[2], mesh=mesh, **options)
+    fully_shard(model[inner], mesh=mesh, **options)
     return fully_shard(model, mesh=mesh, **options)
 
 
@@ -111,7 +113,7 @@ def replicas():
     assert inner.fisher_info["samples"] == 9
     with pytest.raises(ValueError, match="label is 9"):
         ours.consolidate([(TOKENS[0], TOKENS[1] * 0 + 9 * (RANK == 0))], kind="empirical")
-    online = OnlineEWC(ours._wrapper, 1.0, detector=Alarms())
+    online = OnlineEWC(ours.internals.wrapper, 1.0, detector=Alarms())
     online.update(float(RANK))
     assert online.state_dict()["values"].item() == pytest.approx((WORLD - 1) / 2)
 
@@ -149,6 +151,44 @@ def shards():
     with pytest.raises(ValueError, match="negative"):
         loaded.load_state_dict(state)
     assert loaded.penalty() == ours.penalty()
+
+
+def a_save_removes_only_its_own():
+    path = FOLDER / f"mixed-{WORLD}"
+    ewc = EWC(shard(write.network().to(DEVICE), inner=3), 0.0)
+    own = ["shards-train/000.tar", "shards-0123456789abcdef/rank-0.safetensors", "notes"]
+    if RANK == 0:
+        shutil.copytree(write.HERE / "sharded", path)
+        own.append(f"{next(path.glob('shards-*')).name}/notes")
+        for name in own:
+            (path / name).parent.mkdir(exist_ok=True), (path / name).write_text("mine")
+        (path / "other").mkdir(), (path / "other" / "gpu_ewc.json").write_text("mine")
+    barrier()
+    ewc.load(path)  # as 0.1.0 wrote it, on two ranks
+    for _ in range(2):
+        ewc.save(path), ewc.load(path)
+    same(ewc.fisher, write.fisher(write.network()))
+    assert not ewc.model.train()[1].training
+    for target in "notes", "other":
+        with pytest.raises(OSError, match="Cannot save"):
+            ewc.save(path / target)
+    if RANK == 0:
+        files = [file for file in path.rglob("*") if file.is_file()]
+        assert sum(file.read_bytes() == b"mine" for file in files) == len(own) + 1
+        assert len(files) == len(own) + 2 + WORLD
+
+
+def shards_after_a_skipped_step():
+    single, model = network(), shard(network())
+    for each in single, model:
+        ewc, optimizer = EWC(each, 5.0), sgd(each, None)
+        ewc.consolidate(fisher={n: torch.ones(p.shape) for n, p in each.named_parameters()})
+        ewc.attach(optimizer)
+        for i in range(4):
+            each.zero_grad(set_to_none=i == 3)
+            loss(each, i).backward()
+            ewc.add_gradient() if i == 1 else optimizer.step()
+    same(model.state_dict(), single.state_dict())
 
 
 def offloaded():
@@ -213,6 +253,7 @@ dist.init_process_group(
     RANK,
 )
 CHECKS = [replicas, shards, sharded_after_consolidating, sharded_lora]
+CHECKS += [a_save_removes_only_its_own, shards_after_a_skipped_step]
 CHECKS += [other_engines] if KIND == "cpu" else [offloaded]
 for check in [replicas_keep_to_their_own_gpu] * (KIND == "cuda") + CHECKS:
     check()

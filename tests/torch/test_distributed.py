@@ -44,3 +44,14 @@ def test_deepspeed_is_refused_by_name():
     model[0].weight.ds_id = 0  # as stage 3 does
     with pytest.raises(TypeError, match="DeepSpeed ZeRO"):
         EWC(model, 1.0)
+
+
+def test_a_wrapper_that_may_have_been_missed_is_an_error(monkeypatch):
+    monkeypatch.setattr("gpu_ewc.torch._distributed._KNOWS_ALL_WRAPPERS", False)
+    monkeypatch.setattr("torch.distributed.is_initialized", lambda: True)
+    monkeypatch.setattr("torch.distributed.get_world_size", lambda: 2)
+    ewc = EWC(mlp(), 1.0)
+    with pytest.raises(RuntimeError, match="imported after init_process_group"):
+        ewc.consolidate([torch.randn(2, 6)])
+    ewc.consolidate([torch.randn(2, 6)], process_group=None)
+    assert ewc.is_active

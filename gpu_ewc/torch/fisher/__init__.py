@@ -10,8 +10,9 @@ from torch import Tensor, nn
 from tqdm.auto import tqdm
 
 from gpu_ewc import _settings
-from gpu_ewc.torch import _model, distributed
-from gpu_ewc.torch.distributed import Ranks, Sharding
+from gpu_ewc._compat import torch as compat
+from gpu_ewc.torch import _distributed, _model
+from gpu_ewc.torch._distributed import Ranks, Sharding
 from gpu_ewc.torch.fisher.batches import limited
 from gpu_ewc.torch.fisher.estimator import Estimator
 from gpu_ewc.torch.fisher.evaluation import evaluating
@@ -82,6 +83,17 @@ def diagonal_fisher(
     progress : bool
         Whether a run of more than a few seconds shows a progress bar.
 
+    Returns
+    -------
+    Fisher
+        A tensor for each parameter, by name, in at least float32.
+
+    Raises
+    ------
+    TypeError, ValueError
+        If a batch or the output cannot be read, the samples affect each other, or the Fisher is not
+        finite or is zero everywhere.
+
     Examples
     --------
     >>> model = torch.nn.Linear(2, 2, bias=False)
@@ -108,18 +120,18 @@ def diagonal_fisher(
             f"batches must be an iterable of batches, not a {type(batches).__name__}. "
             "Put a single batch in a list."
         )
-    distributed.refuse_unsupported(model)
-    process_group = process_group or distributed.replica_group(model)
+    _distributed.refuse_unsupported(model)
+    process_group = process_group or _distributed.replica_group(model)
     model = _model.unwrap(model)
-    distributed.reshard(model)
+    _distributed.reshard(model)
     targets = _model.trainable(model) if parameters is None else dict(parameters)
     objective = Objective(model, kind, log_likelihood, generator, max_samples is None)
     bar = tqdm(batches, "Fisher", leave=False, unit="batch", delay=3, disable=not progress)
     with bar, evaluating(model, targets.values()):
-        device = distributed.compute_device(model)
+        device = _distributed.compute_device(model)
         data = limited(bar, device, max_samples)
         estimator: Estimator | ShardedEstimator
-        if distributed.sharded_modules(model):
+        if _distributed.sharded_modules(model):
             estimator = ShardedEstimator(objective, targets)
             estimator.run(data)
             ranks, sums = estimator.ranks, estimator.totals.result()
@@ -136,7 +148,7 @@ def diagonal_fisher(
         own = estimator.samples, estimator.kinds, dict(estimator.routes), peaks
         counts, kinds, routes, all_peaks = zip(*ranks.gathered(own))
         _check(sum(counts), [item for each in all_peaks for item in each.items()])
-        torch._foreach_div_(list(sums.values()), sum(counts))
+        compat.divide_each(list(sums.values()), sum(counts))
     return _fisher(
         {n: s.join(t) if (s := Sharding.of(targets[n])) else t for n, t in sums.items()},
         {name: _route({rule for each in routes for rule in each.get(name, ())}) for name in sums},
@@ -170,6 +182,22 @@ def fisher_from_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) ->
 
     It averages squares of *batch mean* gradients. Near a minimum that is about the Fisher divided
     by the batch size, so λ has to be larger by that factor.
+
+    Parameters
+    ----------
+    model : torch.nn.Module
+    optimizer : torch.optim.Optimizer
+        Adam or one of its kin, which has trained the model.
+
+    Returns
+    -------
+    Fisher
+        A tensor for each trainable parameter, by name.
+
+    Raises
+    ------
+    ValueError
+        If the optimizer holds no second moment for the model's parameters.
 
     Examples
     --------

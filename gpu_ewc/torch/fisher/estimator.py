@@ -8,7 +8,8 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gpu_ewc.torch._model import no_autocast, on_host
+from gpu_ewc._compat.torch import no_autocast
+from gpu_ewc.torch._model import on_host
 from gpu_ewc.torch.fisher import batches, ownership
 from gpu_ewc.torch.fisher.independence import Independence, precision_of
 from gpu_ewc.torch.fisher.likelihood import Directions

@@ -2,7 +2,6 @@
 
 import contextlib
 import functools
-import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,6 +9,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch._model import is_a
 
 
@@ -46,7 +46,7 @@ def _switch_off_tf32(stack: contextlib.ExitStack) -> None:
 
 
 def _keep_buffers(stack: contextlib.ExitStack, module: nn.Module) -> None:
-    buffers = {name: b for name, b in module._buffers.items() if b is not None}
+    buffers = {name: b for name, b in compat.buffers(module).items() if b is not None}
     plain = {name: x for name, x in vars(module).items() if isinstance(x, int | float)}
     dense = [b for b in buffers.values() if b.layout is torch.strided and not b.is_inference()]
     copies = [buffer.detach().clone() for buffer in dense]
@@ -55,8 +55,8 @@ def _keep_buffers(stack: contextlib.ExitStack, module: nn.Module) -> None:
         changed = [(b, copy) for b, copy in zip(dense, copies) if not torch.equal(b, copy)]
         for buffer, copy in changed:
             buffer.detach().resize_as_(copy).copy_(copy)
-        if changed or any(module._buffers.get(name) is not b for name, b in buffers.items()):
-            module._buffers.update(buffers)
+        if changed or any(compat.buffers(module).get(name) is not b for name, b in buffers.items()):
+            compat.buffers(module).update(buffers)
             vars(module).update(plain)  # A cache's length goes back together with the cache.
 
     if buffers:
@@ -81,7 +81,7 @@ def evaluating(
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         _switch_off_tf32(stack)
-        if "torch._dynamo" in sys.modules:
+        if compat.has_compiled():
             stack.enter_context(torch.compiler.set_stance("force_eager"))
         # Autocast would reuse a weight's cast from a pass without gradients in one with them.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
@@ -108,10 +108,12 @@ def evaluating(
                 _keep_checkpointing(stack, module)
         # An embedding with max_norm changes its weights in every forward pass, and means to.
         free = {id(m.weight) for m in model.modules() if getattr(m, "max_norm", None) is not None}
-        versions = [(n, p, p._version) for n, p in model.named_parameters() if id(p) not in free]
+        versions = [
+            (n, p, compat.version(p)) for n, p in model.named_parameters() if id(p) not in free
+        ]
         yield
         for name, parameter, version in versions:
-            if parameter._version != version:
+            if compat.version(parameter) != version:
                 raise ValueError(
                     f"The model changed {name} when it ran in eval mode, so the estimate does not "
                     "fit the weights that are trained. For RWKV, set config.rescale_every = 0."

@@ -9,8 +9,8 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
+from gpu_ewc.torch._distributed import compute_device
 from gpu_ewc.torch._model import is_a
-from gpu_ewc.torch.distributed import compute_device
 from gpu_ewc.torch.fisher import batches
 from gpu_ewc.torch.fisher.padding import IGNORED, Example, Padding, pack_decoder
 

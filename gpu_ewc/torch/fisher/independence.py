@@ -6,7 +6,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpu_ewc.torch._model import is_a
+from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch.fisher import batches
 from gpu_ewc.torch.fisher.objective import Objective
 
@@ -48,7 +48,7 @@ class Independence:
             sliced = False
         if not sliced or batches.size_of(batch) != len(output):
             for name, module in self._model.named_modules():
-                if is_a(module, "_BatchNorm") and module.running_mean is None:
+                if isinstance(module, compat.BatchNorm) and module.running_mean is None:
                     raise self._refusal(f"{name} ({type(module).__name__})")
             return False
         if _differ(mixed[1], alike[1], self._tight, 0.01):

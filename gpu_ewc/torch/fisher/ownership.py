@@ -13,6 +13,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 
+from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch._model import wide
 
 # A GPU adds in another order each time, and 16-bit arithmetic can turn that into a few percent of
@@ -48,7 +49,7 @@ class Graph(NamedTuple):
                     nodes.append(parent)
         names = tuple(type(node).__name__ for node in nodes)
         for node, name in zip(nodes, names):
-            if name == "AccumulateGrad":
+            if name == compat.LEAF_NODE:
                 leaves.add(id(node.variable))  # type: ignore[union-attr]
             elif steady:
                 steady = _is_steady(node, name)
@@ -57,9 +58,9 @@ class Graph(NamedTuple):
             id(parent.tapped)
             for view in views
             if hasattr(parent := view.next_functions[0][0], "tapped")
-            and len(output) in view._input_metadata[0].shape[:-1]
+            and len(output) in compat.output_shape(view)[:-1]
         }
-        return cls(hash(names), leaves, steady, "CheckpointFunctionBackward" in names, regrouped)
+        return cls(hash(names), leaves, steady, compat.REENTRANT_NODE in names, regrouped)
 
 
 def _is_steady(node: object, name: str) -> bool:
@@ -72,8 +73,8 @@ def _is_steady(node: object, name: str) -> bool:
 
 
 def _on_last_axis(node: object) -> bool:
-    dim, ndim = node._saved_dim, len(node._input_metadata[0].shape)  # type: ignore[attr-defined]
-    return bool(ndim > 1 and dim in (ndim - 1, 2**64 - 1))
+    dim, ndim = compat.saved_axis(node), len(compat.output_shape(node))
+    return ndim > 1 and dim == ndim - 1
 
 
 class Placement(NamedTuple):

@@ -13,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
-from gpu_ewc.torch import distributed
-from gpu_ewc.torch.distributed import Ranks, Sharding, local
+from gpu_ewc._compat import torch as compat
+from gpu_ewc.torch import _distributed
+from gpu_ewc.torch._distributed import Ranks, Sharding, local
 from gpu_ewc.torch.fisher import batches
 from gpu_ewc.torch.fisher.objective import PER_SAMPLE, Objective
 from gpu_ewc.torch.fisher.totals import Totals
@@ -23,7 +24,7 @@ from gpu_ewc.torch.fisher.totals import Totals
 class ShardedEstimator:
     def __init__(self, objective: Objective, parameters: Mapping[str, nn.Parameter]) -> None:
         self._objective, self._parameters = objective, parameters
-        self.shardings = distributed.shardings_of(parameters)
+        self.shardings = _distributed.shardings_of(parameters)
         self.ranks = Ranks.sharding(objective.model)
         self.totals = Totals({name: local(p.detach()) for name, p in parameters.items()})
         self.samples = 0
@@ -46,7 +47,7 @@ class ShardedEstimator:
 
         def hook_gathered(slots: list[tuple[Any, str, str]], *_: Any) -> None:
             for module, key, name in slots:
-                parameter = module._parameters[key]
+                parameter = compat.members(module)[0][key]
                 if name not in hooked and not Sharding.of(parameter):
                     hooked.add(name)
                     stack.enter_context(
@@ -54,8 +55,8 @@ class ShardedEstimator:
                     )
 
         with contextlib.ExitStack() as stack:
-            stack.callback(distributed.reshard, model)
-            for unit in {model, *distributed.sharded_modules(model)}:
+            stack.callback(_distributed.reshard, model)
+            for unit in {model, *_distributed.sharded_modules(model)}:
                 slots = [
                     (module, key, names[id(p)])
                     for module in unit.modules()

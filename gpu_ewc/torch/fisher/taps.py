@@ -13,7 +13,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
-from gpu_ewc.torch._model import no_autocast
+from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch.fisher import rules
 from gpu_ewc.torch.fisher.rules import Maker, Site, Use
 
@@ -47,13 +47,13 @@ class _Tap(torch.autograd.Function):
             raise NestedGradientError
         if delta is not None:
             (saved,) = ctx.saved_tensors
-            with no_autocast():
+            with compat.no_autocast():
                 ctx.watcher.listener(ctx.tapped, delta, saved)
         return delta, None, None
 
 
 def _as_plain(tensor: Tensor, protocol: Any) -> Any:
-    with torch._C.DisableTorchFunctionSubclass():
+    with compat.without_subclass_hooks():
         return tensor.detach().__reduce_ex__(protocol)
 
 
@@ -72,7 +72,7 @@ class Watcher:
         self.shapes: list[tuple[int, ...]] = []
 
         def intercept(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
-            with torch._C.DisableTorchFunctionSubclass():
+            with compat.without_subclass_hooks():
                 return self._call(function, args, kwargs or {})
 
         members = {"__torch_function__": classmethod(intercept)}
@@ -98,17 +98,17 @@ class Watcher:
             return self._uses.get(id(tensor))
         if kind is self._tensor_class:
             use, version = vars(tensor)["stands_for"]
-            return use if tensor._version == version else None
+            return use if compat.version(tensor) == version else None
         return None
 
     def _standing_for(self, use: Use, tensor: Tensor) -> Tensor:
         marked: Tensor = tensor.as_subclass(self._tensor_class)
-        vars(marked)["stands_for"] = use, marked._version
+        vars(marked)["stands_for"] = use, compat.version(marked)
         return marked
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         site = None
-        if (rule := rules.RULES.get(function)) and not torch._C._are_functorch_transforms_active():
+        if (rule := rules.RULES.get(function)) and not compat.in_function_transform():
             with contextlib.suppress(TypeError):  # The call has options that the rule lacks.
                 site = rule(self._watched, *args, **kwargs)
         if site:

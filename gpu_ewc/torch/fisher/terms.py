@@ -13,7 +13,7 @@ from typing import NamedTuple
 import torch
 from torch import Tensor
 
-from gpu_ewc import ops
+from gpu_ewc._ops.plan import sum_squares
 
 #: Elements in a tile, which is written and squared while it is still in the last-level cache.
 _TILE = {True: 1 << 22, False: 1 << 23}  # by is_cpu
@@ -133,7 +133,7 @@ def add_samples(total: Tensor, samples: Tensor) -> None:
     else:
         shape = samples.shape[1:]
         total = total if total.shape == shape else total.view(shape)
-        ops.sum_squares(samples, total, 1.0, None, keep=True)
+        sum_squares(samples, total, 1.0, None, keep=True)
 
 
 def add_squares(total: Tensor, terms: Sequence[Term], model_size: int) -> None:

@@ -1,0 +1,1 @@
+"""Users' arrays and containers, whatever library they come from."""

@@ -1,0 +1,1 @@
+"""State as dicts and as files. docs/checkpoints.md has the formats."""

@@ -1,0 +1,94 @@
+"""PyTorch's private names."""
+
+import contextlib
+import ctypes
+import sys
+from collections.abc import Callable, Mapping, Sequence
+from operator import attrgetter
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+# ---- Tensors
+
+add_to_each, divide_each = torch._foreach_add_, torch._foreach_div_
+#: Whether a tensor is one of autograd's symbolic zeros, which have no memory.
+is_symbolic_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor
+no_autocast: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C._DisableAutocast
+without_subclass_hooks = torch._C.DisableTorchFunctionSubclass
+in_function_transform = torch._C._are_functorch_transforms_active
+
+
+def version(tensor: Tensor) -> int:
+    """A count that rises with each change in place."""
+    try:
+        return tensor._version
+    except RuntimeError:  # Tensors from inference mode keep none.
+        return 0
+
+
+def layout_guard(tensors: Sequence[Tensor]) -> Callable[..., bool]:
+    """torch.compile's test, in C++, of whether as many other tensors have these ones' layouts."""
+    guards: Any = torch._C._dynamo.guards.TensorGuards
+    return guards(*tensors, dynamic_dims_sizes=None, dynamic_dims_strides=None).check  # type: ignore[no-any-return]
+
+
+def openmp_parallel() -> Any:
+    """The entry to the OpenMP runtime that PyTorch has loaded, or None if that is not GNU's."""
+    return getattr(ctypes.CDLL(torch._C.__file__), "GOMP_parallel", None)
+
+
+def has_compiled() -> bool:
+    """Whether torch.compile may be in use. Asking it would take seconds, to import it."""
+    return "torch._dynamo" in sys.modules
+
+
+# ---- Modules
+
+#: A module's own parameters and its children by key. Either may hold None.
+members: Callable[[nn.Module], tuple[Mapping[str, Any], Mapping[str, Any]]]
+members = attrgetter("_parameters", "_modules")
+#: Its own buffers by key, as a dict that can be changed.
+buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
+#: The keys under which torch.compile's and activation checkpointing's wrappers hold a module.
+WRAPPER_KEYS = "_orig_mod", "_checkpoint_wrapped_module"
+COMPILED_MODULE = "OptimizedModule"
+BatchNorm = nn.modules.batchnorm._BatchNorm
+
+
+def is_flattened_by_fsdp1(parameter: Tensor) -> bool:
+    return hasattr(parameter, "_fsdp_flattened")
+
+
+# ---- Autograd
+
+#: Nodes' class names.
+LEAF_NODE, REENTRANT_NODE = "AccumulateGrad", "CheckpointFunctionBackward"
+
+
+def output_shape(node: Any) -> Sequence[int]:
+    """The shape of the tensor that the node's forward operation returned."""
+    return node._input_metadata[0].shape  # type: ignore[no-any-return]
+
+
+def saved_axis(node: Any) -> int:
+    """The `dim` argument of the node's forward operation, counted from the front."""
+    axis: int = node._saved_dim
+    return axis if axis < 2**63 else axis - 2**64 + len(output_shape(node))
+
+
+def will_accumulate(leaf_node: Any) -> bool:
+    """In a backward pass, whether that pass is going to add to this leaf's `.grad`."""
+    try:
+        return torch._C._will_engine_execute_node(leaf_node)
+    except RuntimeError:  # The pass is autograd.grad's, which only returns the gradient.
+        return False
+
+
+# ---- Optimizers
+
+
+def step_hooks_state(hooks: Mapping[int, Any], after: Mapping[int, Any]) -> dict[str, Any]:
+    """What to add to an optimizer's pickled state for it to come back with these step hooks."""
+    return {"_optimizer_step_pre_hooks": hooks, "_optimizer_step_post_hooks": after}

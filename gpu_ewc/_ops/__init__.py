@@ -1,0 +1,1 @@
+"""Formulas on one element, and their checked passes over many arrays."""

@@ -1,0 +1,1 @@
+"""What the public classes keep, and every change to it."""

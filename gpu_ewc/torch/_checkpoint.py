@@ -1,0 +1,184 @@
+"""The checkpoint of sharded state: a folder.
+
+It holds `gpu_ewc.json` and the subfolder that this names, in which each rank has a safetensors
+file. A save writes a new subfolder and then replaces the JSON file, so the old checkpoint stays
+whole until the new one is.
+"""
+
+import contextlib
+import json
+import math
+import os
+import re
+from collections import defaultdict
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch.distributed as dist
+
+from gpu_ewc._arrays.buffers import Buffers
+from gpu_ewc._arrays.libraries import NUMPY
+from gpu_ewc._arrays.tree import Structure
+from gpu_ewc._checkpoint import files
+from gpu_ewc._checkpoint.schema import Contents, Schema, Section, Stored, require_shapes
+from gpu_ewc.torch import _format1
+from gpu_ewc.torch._distributed import Ranks, Sharding
+from gpu_ewc.torch._format1 import Piece
+
+_HEADER = "gpu_ewc.json"
+_SUBFOLDER = re.compile(r"shards-[0-9a-f]{16}")
+_OWN_FILE = re.compile(r"rank-\d+\.safetensors|\.metadata|__\d+_\d+\.distcp")  # formats 2 and 1
+
+
+def _read_header(path: Path) -> dict[str, Any]:
+    with contextlib.suppress(FileNotFoundError, IsADirectoryError, KeyError, TypeError, ValueError):
+        header: dict[str, Any] = json.loads((path / _HEADER).read_bytes())
+        if "format_version" in header and _SUBFOLDER.fullmatch(header["shards"]):
+            return header
+    raise ValueError(f"it is a folder with no {_HEADER} that gpu_ewc wrote.")
+
+
+def _remove_shards(folder: Path) -> None:
+    """Whatever else has been put there stays."""
+    with contextlib.suppress(OSError):
+        if not folder.is_symlink():
+            for file in filter(lambda file: _OWN_FILE.fullmatch(file.name), folder.iterdir()):
+                file.unlink()
+            folder.rmdir()
+
+
+def remove(path: Path) -> None:
+    """Remove what a save recorded as its own, and then the folder if that leaves it empty."""
+    with contextlib.suppress(ValueError, OSError):
+        _remove_shards(path / _read_header(path)["shards"])
+        (path / _HEADER).unlink()
+        path.rmdir()
+
+
+def _make_subfolder(path: Path) -> tuple[str, str | None]:
+    """The names of a new subfolder and of the one that it will replace."""
+    try:
+        earlier = _read_header(path)["shards"] if os.path.lexists(path / _HEADER) else None
+    except ValueError:
+        raise FileExistsError(
+            f"gpu_ewc did not write its {_HEADER}, so that is left alone."
+        ) from None
+    (path / (name := f"shards-{os.urandom(8).hex()}")).mkdir(parents=True)
+    return name, earlier
+
+
+def save(
+    path: Path, schema: Schema, contents: Contents, shardings: Mapping[str, Sharding], ranks: Ranks
+) -> None:
+    """`contents` has this rank's parts. Of ranks with the same part, the first writes it."""
+    (settings, sections), rank, names = contents, dist.get_rank(), None
+    first = min(everyone := ranks.gathered(rank)) == rank
+    with _saving(path, ranks):
+        names = _make_subfolder(path) if first else None
+    subfolder, earlier = next(filter(None, ranks.gathered(names)))
+    tensors, own = {}, dict[str, Buffers | None]()
+    for section, buffers in sections.items():
+        if buffers:
+            rows = list(zip(buffers.structure.keys, buffers.layouts))
+            tensors[section] = {k: [shardings.get(k, x).shape, x.dtype] for k, x in rows}
+            keys = [
+                k for k, _ in rows if (shardings[k].is_first_copy() if k in shardings else first)
+            ]
+            own[section] = buffers.subset(keys) if keys else None
+    offsets = {name: [axis.start for axis in each.box()] for name, each in shardings.items()}
+    header = schema.header(settings) | {"shards": subfolder, "ranks": everyone, "tensors": tensors}
+    try:
+        with _saving(path, ranks):
+            files.write(
+                path / subfolder / f"rank-{rank}.safetensors", schema, ({"offsets": offsets}, own)
+            )
+    except (OSError, RuntimeError):
+        _remove_shards(path / subfolder)
+        raise
+    with _saving(path, ranks):
+        if first:
+            files.write_atomically(path / _HEADER, lambda file: file.write_text(json.dumps(header)))
+            if earlier:
+                _remove_shards(path / earlier)
+
+
+@contextlib.contextmanager
+def _saving(path: Path, ranks: Ranks) -> Iterator[None]:
+    try:
+        with ranks.together():
+            yield
+    except OSError as error:
+        raise type(error)(f"Cannot save {os.fspath(path)!r}: {error}") from None
+
+
+class _Pieces:
+    """A whole array that is read from the ranks' parts of it."""
+
+    def __init__(self, shape: tuple[int, ...], dtype: str, pieces: list[Piece]) -> None:
+        self._dtype, self._pieces = NUMPY.dtype(dtype), pieces
+        inside = all(
+            0 <= start <= start + n <= whole
+            for offsets, sizes, _ in pieces
+            for start, n, whole in zip(offsets, sizes, shape, strict=True)
+        )
+        if not inside or sum(math.prod(piece.shape) for piece in pieces) != math.prod(shape):
+            raise ValueError("its shards are missing or damaged: they do not add up to a tensor.")
+
+    def __getitem__(self, box: Any) -> Any:
+        if box is ...:
+            return self._pieces[0].read(box)
+        result = np.full([axis.stop - axis.start for axis in box], np.nan, self._dtype)
+        for offsets, shape, read in self._pieces:
+            starts = np.maximum([axis.start for axis in box], offsets)
+            stops = np.minimum([axis.stop for axis in box], np.add(offsets, shape))
+            if (starts < stops).all():
+                here, there = (
+                    tuple(map(slice, (starts - origin).tolist(), (stops - origin).tolist()))
+                    for origin in ([axis.start for axis in box], offsets)
+                )
+                result[here] = read(there)
+        return result
+
+
+@contextlib.contextmanager
+def opened(path: Path, schema: Schema) -> Iterator[tuple[dict[str, Any], dict[str, Section]]]:
+    """A folder's header, and whole sections of which any part can be read until the block ends."""
+    schema.check_header(header := _read_header(path))
+    folder, pieces = path / header["shards"], defaultdict[tuple[str, str], list[Piece]](list)
+    with contextlib.ExitStack() as stack:
+        try:
+            if header["format_version"] == 1:
+                pieces.update(_format1.pieces(folder))
+            for rank in header.get("ranks", ()):
+                file = folder / f"rank-{int(rank)}.safetensors"
+                own, parts = stack.enter_context(files.opened(file, schema))
+                for section, (structure, arrays) in parts.items():
+                    for name, array in zip(structure.keys, arrays):
+                        offsets = own["offsets"].get(name, [0] * len(array.shape))
+                        piece = Piece(offsets, array.shape, array.source.__getitem__)
+                        pieces[section, name].append(piece)
+        except OSError as error:
+            raise ValueError(f"its shards are missing or damaged ({error}).") from None
+        sections = {}
+        for section, tensors in dict(header["tensors"]).items():
+            arrays = [
+                Stored(tuple(shape), dtype, NUMPY, _Pieces(shape, dtype, pieces[section, name]))
+                for name, (shape, dtype) in dict(tensors).items()
+            ]
+            sections[section] = Section(Structure("dict", list(tensors)), arrays)
+        yield header, sections
+
+
+def part_of(section: Section, shardings: Mapping[str, Sharding]) -> Section:
+    """This rank's part of a whole section, of which nothing else will be read."""
+    arrays = []
+    for name, array in zip(section.structure.keys, section.arrays):
+        if name in shardings:
+            require_shapes({name: array.shape}, {name: tuple(shardings[name].shape)})
+            box = shardings[name].box()
+            shape, offsets = tuple(x.stop - x.start for x in box), tuple(x.start for x in box)
+            array = array._replace(shape=shape, offsets=offsets)
+        arrays.append(array)
+    return Section(section.structure, arrays)

@@ -1,0 +1,86 @@
+"""The public members that `EWC` and `OnlineEWC` share."""
+
+from typing import TypeVar
+
+from torch import nn
+from torch.optim import Optimizer
+
+from gpu_ewc._front import WithStrength
+from gpu_ewc.report import LayerReport
+from gpu_ewc.torch._protector import Protector
+from gpu_ewc.torch._step.guard import Attachment
+
+State = TypeVar("State", bound=Protector)
+
+
+class OnModel(WithStrength[State]):
+    """A penalty on a model."""
+
+    @property
+    def model(self) -> nn.Module:
+        """The model, without any wrapper of DDP or torch.compile."""
+        return self.internals.model
+
+    @property
+    def hold_statistics(self) -> bool:
+        """Whether normalisation layers keep their consolidated statistics."""
+        return self.internals.hold_statistics
+
+    def attach(self, optimizer: Optimizer, *, proximal: bool | None = None) -> Attachment:
+        """Add the penalty's gradient in every `optimizer.step()`, after any clipping.
+
+        Gradients that hold it already, from `add_gradient` or from a loss with the penalty in it,
+        do not get it again.
+
+        Parameters
+        ----------
+        optimizer : torch.optim.Optimizer
+            Or Accelerate's or Fabric's wrapper around one.
+        proximal : bool, optional
+            Whether SGD gets (g + λF(θ − θ*)) / (1 + lr·λF), which has the same minimum and is
+            stable for every λ. It does by default.
+
+        Returns
+        -------
+        Attachment
+            A handle, whose `remove()` ends the protection.
+
+        Raises
+        ------
+        TypeError
+            If the optimizer is `SparseAdam` or DeepSpeed's.
+        ValueError
+            If it holds none of the model's parameters, or is not SGD and `proximal` is True.
+        RuntimeError
+            If it is attached already.
+        """
+        return self.internals.attach(optimizer, proximal)
+
+    def add_gradient(self) -> None:
+        """Add the penalty's gradient to each `.grad` that lacks it, for example before clipping.
+
+        Under a `GradScaler`, call this after `unscale_`.
+
+        Raises
+        ------
+        TypeError
+            If a gradient is sparse.
+        ValueError
+            If a protected parameter has shrunk, vanished or been untied.
+        """
+        self.internals.add_gradient()
+
+    def report(self) -> LayerReport:
+        """What the penalty is doing.
+
+        Returns
+        -------
+        LayerReport
+            Each layer's importance, distance from the anchor and share of the penalty.
+
+        Raises
+        ------
+        RuntimeError
+            If nothing has been consolidated.
+        """
+        return LayerReport.of(self.internals.measures(), self.ewc_lambda)

@@ -1,0 +1,207 @@
+"""What the state behind `EWC` and `OnlineEWC` has in common: the model, and the optimizers."""
+
+import abc
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.optim import Optimizer
+
+from gpu_ewc import _settings
+from gpu_ewc._checkpoint.schema import Contents, Schema, Section
+from gpu_ewc._interrupts import completely
+from gpu_ewc.torch import _distributed, _model, _tracking
+from gpu_ewc.torch._statistics import Statistics
+from gpu_ewc.torch._step import apply
+from gpu_ewc.torch._step.guard import Attachment, Guard, Link, innermost, optimizers_of
+from gpu_ewc.torch._step.ledger import Ledger, Source, parameters_of
+from gpu_ewc.torch._step.terms import Group, Step, Terms, groups_of
+from gpu_ewc.torch._tracking import Known, View
+
+
+class Protector(abc.ABC):
+    """Keeps state in step with a model. A subclass says what the state is."""
+
+    schema: Schema
+    #: Whether its terms learn from the gradients.
+    learns = False
+
+    def __init__(self, model: nn.Module, strength: Any, hold_statistics: Any) -> None:
+        self.model, self.wrapper = _model.unwrap(model), model
+        self._strength = _settings.real("ewc_lambda", strength)
+        self.hold_statistics = _settings.flag("hold_statistics", hold_statistics)
+        _distributed.refuse_unsupported(model)
+        self.ledger, self.statistics, self.known = Ledger(), Statistics(), Known({}, [])
+        self._view, self._fitted = View(self.model), False
+
+    # ---- The state
+
+    @property
+    @abc.abstractmethod
+    def is_active(self) -> bool: ...
+
+    @abc.abstractmethod
+    def protected(self) -> Collection[str]:
+        """The names that the state has."""
+
+    @abc.abstractmethod
+    def _fitting(self, view: View, names: Mapping[str, str]) -> Callable[[], None]:
+        """The change that gives the state these new names, and fits it to the model."""
+
+    @abc.abstractmethod
+    def terms(self) -> Terms | None: ...
+
+    @abc.abstractmethod
+    def value(self) -> Tensor | float: ...
+
+    @abc.abstractmethod
+    def measures(self) -> list[tuple[str, list[float]]]:
+        """For each name, the sums of a `LayerReport`."""
+
+    @abc.abstractmethod
+    def export(self) -> Contents: ...
+
+    @abc.abstractmethod
+    def restore(self, settings: Mapping[str, Any], sections: Mapping[str, Section]) -> None: ...
+
+    @property
+    def strength(self) -> float:
+        return self._strength
+
+    @strength.setter
+    def strength(self, value: float) -> None:
+        before, self._strength = self._strength, value
+        if bool(before) != bool(value):
+            self._hold(self.statistics.values())
+
+    def _hold(self, statistics: Mapping[str, Tensor]) -> None:
+        hold = self.hold_statistics and self.is_active and self._strength > 0
+        self.statistics.set(self._view, statistics, hold)
+
+    def _model_settings(self) -> dict[str, Any]:
+        known = {"aliases": dict(self.known.aliases), "frozen": list(self.known.frozen)}
+        return {"ewc_lambda": self._strength, "hold_statistics": self.hold_statistics, **known}
+
+    def _saved_hold(self, settings: Mapping[str, Any]) -> bool:
+        saved = settings.get("hold_statistics", self.hold_statistics)
+        return _settings.flag("hold_statistics", saved)
+
+    # ---- The model
+
+    def look(self) -> View:
+        """The model as it is now, whether the state fits it or not."""
+        return self._view if self._view.is_current() else View(self.model)
+
+    def view(self) -> View:
+        """The model as it is now, after bringing the state up to it."""
+        view = self.look()
+        if view is self._view and self._fitted:
+            return view
+        _distributed.refuse_unsupported(self.wrapper)
+        statistics, known = self.statistics.values(), self.known
+        others = [*known.aliases, *known.frozen, *statistics]
+        names = _tracking.renames(self._view, view, self.protected(), others)
+        fit = self._fitting(view, names)
+
+        def change() -> None:
+            self.known, self._view = known.renamed(names), view
+            fit()
+            self._hold({names.get(name, name): x for name, x in statistics.items()})
+            self.ledger.keep(self.model.parameters())
+            self._fitted = True
+
+        completely(change)
+        return view
+
+    # ---- The optimizers
+
+    def require_parameters_in(self, optimizer: Optimizer) -> None:
+        held = set(map(id, parameters_of(optimizer)))
+        if not any(id(p) in held for p in self.model.parameters()):
+            _distributed.reshard(self.model)
+            if not any(id(p) in held for p in self.model.parameters()):
+                raise ValueError(
+                    "The optimizer holds none of the model's parameters, so nothing would be "
+                    "protected. Engines that step on their own copies, such as DeepSpeed ZeRO, are "
+                    "not supported."
+                )
+
+    def is_attached(self, optimizer: Any) -> bool:
+        return innermost(optimizer) in optimizers_of(self)
+
+    def attach(self, optimizer: Any, proximal: bool | None, fused: bool = False) -> Attachment:
+        _distributed.refuse_unsupported(self.wrapper, optimizer)
+        optimizer = innermost(optimizer)
+        if not isinstance(optimizer, Optimizer):
+            raise TypeError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}.")
+        if isinstance(optimizer, torch.optim.SparseAdam):
+            raise TypeError("SparseAdam takes only sparse gradients, but the penalty's is dense.")
+        is_sgd = isinstance(optimizer, torch.optim.SGD)
+        proximal = is_sgd if proximal is None else _settings.flag("proximal", proximal)
+        if proximal and not is_sgd:
+            raise ValueError(f"proximal=True needs SGD, not {type(optimizer).__name__}.")
+        self.require_parameters_in(optimizer)
+        guard = Guard.on(optimizer)
+        if existing := guard.link_of(self):
+            if existing.fused:
+                return Attachment(guard, existing)
+            raise RuntimeError("This optimizer is attached already. Call remove() on its handle.")
+        own = set(map(id, self.model.parameters()))
+        for other in (link.penalty for link in guard.links if self.learns):
+            if isinstance(other, Protector) and other.learns and own & set(other.look().names):
+                raise RuntimeError(
+                    "Another OnlineEWC protects these parameters through this optimizer, and its "
+                    "penalty would enter this one's Fisher."
+                )
+        self.terms()
+        guard.links.append(link := Link(self, proximal, fused))
+        if self.ledger.entries:
+            self.watch()
+            for parameter in parameters_of(optimizer):
+                if entry := self.ledger.holding(parameter, "a parameter"):
+                    entry.watched = True
+        return Attachment(guard, link)
+
+    def watch(self) -> None:
+        self.ledger.watch({self.model, self.wrapper, *optimizers_of(self)})
+
+    def _signs(self) -> dict[int, float]:
+        """By id, the sign of each parameter of an attached optimizer. The newest one decides."""
+        groups = (g for optimizer in optimizers_of(self) for g in groups_of(optimizer, False))
+        if signs := {id(p): group.sign for group in groups for p in group.params}:
+            self.watch()
+        return signs
+
+    @torch.no_grad()
+    def add_gradient(self) -> None:
+        self.view()
+        signs, params = self._signs(), list(self.model.parameters())
+        groups = [Group([p for p in params if signs.get(id(p), 1) == x], x) for x in (1.0, -1.0)]
+        if work := apply.Work.of(self, groups):
+            apply.run(work.jobs(Step(self._strength), Source.ADDED, False, False))
+            for key in signs.keys() & self.ledger.entries.keys():
+                self.ledger.entries[key].watched = True
+
+    def before_backward(self, params: Sequence[Tensor], names: Mapping[int, str]) -> set[int]:
+        """A backward pass through the penalty's value is about to add to these gradients.
+
+        Returns the ids of the parameters that it has to leave out.
+        """
+        attached, served = self._signs(), set[int]()
+        for parameter in params if self.ledger.entries else ():
+            entry = self.ledger.holding(parameter, name := names[id(parameter)])
+            # With nothing attached, accumulating loss + penalty over batches is the user's own sum.
+            if not entry or (entry.source is Source.BACKWARD and not entry.watched) or entry.zeroed:
+                continue
+            if entry.source is Source.BACKWARD:
+                raise RuntimeError(
+                    f"{name} is in an attached optimizer, and this is the second backward pass "
+                    "through penalty() in one step. Leave penalty() out of the loss, since attach "
+                    "adds it, or else remove the attachment."
+                )
+            served.add(id(parameter))
+        for watched in True, False:
+            chosen = (p for p in params if (id(p) in attached) == watched and id(p) not in served)
+            self.ledger.note(chosen, Source.BACKWARD, watched)
+        return served

@@ -1,0 +1,237 @@
+"""The state behind `OnlineEWC`: the core's running Fisher and monitor, on a model."""
+
+import functools
+from collections.abc import Callable, Collection, Mapping, Sequence
+from typing import Any
+
+import torch
+import torch.distributed as dist
+from torch import Tensor, nn
+
+from gpu_ewc._arrays.buffers import Buffers
+from gpu_ewc._arrays.libraries import wide
+from gpu_ewc._arrays.tree import label
+from gpu_ewc._checkpoint.schema import Contents, Section, require_shapes
+from gpu_ewc._interrupts import completely
+from gpu_ewc._ops.checks import require_shape
+from gpu_ewc._state.running import Live, Running
+from gpu_ewc._state.watch import SCHEMA, Snapshot, Watch
+from gpu_ewc.drift import DriftSignal
+from gpu_ewc.torch import _distributed, _model, _statistics, _tracking
+from gpu_ewc.torch._protector import Protector
+from gpu_ewc.torch._step.terms import Group, Job, Step, diagonal_jobs, padded, redamping
+from gpu_ewc.torch._tracking import Known, View
+
+
+def _refuse_adapters_and_shards(view: View) -> None:
+    if view.shardings or view.adapted:
+        raise TypeError("OnlineEWC supports neither FSDP2 nor LoRA. Use EWC for those.")
+
+
+class StreamProtector(Protector):
+    """It is its own `Terms`."""
+
+    schema = SCHEMA
+    learns = True
+
+    def __init__(
+        self,
+        model: nn.Module,
+        strength: Any,
+        hold_statistics: Any,
+        make_watch: Callable[[Buffers], Watch],
+    ) -> None:
+        super().__init__(model, strength, hold_statistics)
+        _refuse_adapters_and_shards(self._view)
+        self.monitor = make_watch(Buffers.of(_model.trainable(self.model), "params"))
+        self.running: Running = self.monitor.stream
+        self.known = Known.of(self._view, self.protected())
+        self.covered: dict[int, str] = {}
+        self._replicas: list[Any] | None = None
+        self._matters: tuple[int, dict[str, bool]] = -1, {}  # for one epoch
+
+    @property
+    def is_active(self) -> bool:
+        return self.running.live.anchored
+
+    def protected(self) -> Collection[str]:
+        return self.running.live.structure.places
+
+    # ---- Following the model
+
+    def _fitting(self, view: View, names: Mapping[str, str]) -> Callable[[], None]:
+        _refuse_adapters_and_shards(view)
+        live, known = self.running.live, self.known.renamed(names)
+        shapes = live.fisher.renamed(names).shapes
+        weights = {name: view.parameters[name] for name in shapes} | view.trainable()
+        for name, shape in shapes.items():
+            require_shape(label("params", name), tuple(weights[name].shape), shape, True)
+        if live.anchored and (late := [n for n in known.unprotected(view, shapes) if n in weights]):
+            _tracking.warn_unprotected(late)
+        params = Buffers.of(weights, "params")
+        same = len(weights) == len(shapes) and all(
+            (a.shape, a.device, wide(a.dtype, b.dtype)) == (b.shape, b.device, b.dtype)
+            for a, b in zip(params.layouts, live.fisher.layouts)
+        )
+
+        def fitted(state: Buffers, base: Callable[[], Buffers]) -> Buffers:
+            state = state.renamed(names) if names else state
+            return state if same else state.written_into(base())
+
+        zeros = params.wide_zeros
+        live = live.replaced(
+            fisher=fitted(live.fisher, zeros),
+            anchor=fitted(live.anchor, params.copy),
+            held=live.held and fitted(live.held, zeros),
+        )
+        snapshots = [
+            Snapshot(fitted(anchor, params.copy), fitted(fisher, zeros), x and x.renamed(names))
+            for anchor, fisher, x in self.monitor.snapshots
+        ]
+        now = Known.of(view, weights)
+        known = now._replace(aliases=now.aliases | known.aliases) if live.anchored else now
+
+        def change() -> None:
+            self.running.live, self.monitor.snapshots = live, snapshots
+            self.known, self._matters = known, (-1, {})
+            self.covered = {id(parameter): name for name, parameter in weights.items()}
+
+        return change
+
+    def weights(self) -> dict[str, nn.Parameter]:
+        """The protected parameters, which any that has become trainable now joins."""
+        parameters = self.view().parameters
+        if any(parameters[name].requires_grad for name in self.known.frozen):
+            self._fitted = False
+            self.view()
+        return {name: parameters[name] for name in self.protected()}
+
+    def _protected_weights(self) -> dict[str, nn.Parameter]:
+        weights = self.weights()
+        if self.is_active:
+            self.known.require_ties(self._view)
+        return weights
+
+    # ---- Steps
+
+    def terms(self) -> "StreamProtector":
+        self._protected_weights()
+        return self
+
+    def _fisher(self, name: str) -> Tensor:
+        fisher = self.running.live.quadratic.fisher
+        return fisher.arrays[fisher.structure.places[name]]  # type: ignore[no-any-return]
+
+    def matters(self, name: str) -> bool:
+        live = self.running.live
+        if not (live.anchored and live.held):
+            return live.anchored
+        if self._matters[0] != self.running.epoch:
+            self._matters = self.running.epoch, {}
+        if name not in self._matters[1]:
+            self._matters[1][name] = bool(self._fisher(name).count_nonzero())
+        return self._matters[1][name]
+
+    def stiffness(self, parameter: Tensor) -> Tensor:
+        return padded(self._fisher(self.covered[id(parameter)]), parameter) * self.is_active
+
+    def prepare(self, groups: Sequence[Group], step: Step) -> list[Job]:
+        running, live, jobs = self.running, self.running.live, list[Job]()
+        scale, skipped = 1.0 if step.scale is None else float(step.scale), bool(step.skipped)
+        for group in groups:
+            keys = tuple(map(self.covered.__getitem__, map(id, group.params)))
+            proximal = live.anchored and group.rate > 0
+            if not group.pulls:
+                jobs += diagonal_jobs(live.quadratic.subset(keys), group, step) if proximal else []
+                continue
+            if proximal and group.risen:
+                jobs += redamping(live.quadratic.subset(keys), group, step.strength)
+            scalars: tuple[float, ...] = (group.sign * scale * step.strength,)
+            if proximal:
+                scalars = group.sign * scale, step.strength, group.rate * step.strength, group.decay
+            scalars += running.alpha, (1 - running.alpha) / scale**2
+            learn = live.step_of(keys, proximal)
+            if not skipped:
+                jobs.append(
+                    functools.partial(
+                        learn.run, learn.bind((group.params, group.gradients())), scalars
+                    )
+                )
+        if not skipped and any(group.pulls for group in groups):
+            jobs.append(functools.partial(setattr, running, "n_updates", running.n_updates + 1))
+        return jobs
+
+    def value(self) -> float:
+        weights, live = self._protected_weights(), self.running.live
+        return self.strength / 2 * live.penalty.total([*weights.values()]) if live.anchored else 0.0
+
+    def measures(self) -> list[tuple[str, list[float]]]:
+        weights = self._protected_weights()
+        if not self.is_active:
+            raise RuntimeError("There is nothing to report before an anchor is set.")
+        return self.running.live.quadratic.measures([*weights.values()])
+
+    # ---- Moving the anchor
+
+    def _captured(self) -> Buffers | None:
+        return _statistics.as_section(_statistics.capture(self._view, lambda name: None))
+
+    def _anchored(self, statistics: Buffers | None) -> None:
+        self.known = Known.of(self._view, self.protected())
+        self._hold(_statistics.from_section(statistics))
+
+    def update(self, value: Any) -> DriftSignal:
+        weights = self.weights()
+        if self._replicas is None:
+            self._replicas = list(filter(None, [_distributed.replica_group(self.wrapper, True)]))
+        for group in self._replicas:
+            value = torch.tensor(float(value), device=next(iter(weights.values())).device)
+            dist.all_reduce(value.div_(dist.get_world_size(group)), group=group)
+        return self.monitor.update(weights, value, self._captured, self._anchored)
+
+    def consolidate(self) -> None:
+        params, statistics = self.weights(), self._captured()
+        live = self.running.live
+        anchor = self.running.anchoring(live.finite(params), live.fisher)
+        completely(lambda: (anchor(), self._anchored(statistics)))  # type: ignore[func-returns-value]
+
+    # ---- Checkpoints
+
+    def export(self) -> Contents:
+        self.weights()
+        settings, sections = self.monitor.export()
+        sections["statistics"] = _statistics.as_section(self.statistics.values())
+        return settings | self._model_settings(), sections
+
+    def _room_for(self, fisher: Section, view: View) -> Live:
+        """Our own arrays if a checkpoint fits them, and otherwise new ones in its shapes."""
+        own, shapes = self.running.live, fisher.shapes
+        require_shapes(shapes, {name: tuple(p.shape) for name, p in view.parameters.items()}, True)
+        corners = {n: view.parameters[n].detach()[tuple(map(slice, x))] for n, x in shapes.items()}
+        like = Buffers.of(corners, "params")
+        dtypes = list(map(wide, like.dtypes, fisher.dtypes))
+        if view is self._view and (own.fisher.shapes, own.fisher.dtypes) == (shapes, dtypes):
+            return own
+        arrays = list(map(like.library.empty, like.arrays, dtypes))
+        room = Buffers(like.structure, like.library, arrays)
+        return Live(room, like.map(like.library.empty), None, False, own.backend)
+
+    def restore(self, settings: Mapping[str, Any], sections: Mapping[str, Section]) -> None:
+        _refuse_adapters_and_shards(view := self.look())
+        read = self.monitor.restoring(settings, sections, self._room_for(sections["fisher"], view))
+        known = Known.saved(settings, view, sections["fisher"].structure.places)
+        hold = self._saved_hold(settings)
+        if "hold_statistics" in settings:
+            saved = sections["statistics"].read() if "statistics" in sections else None
+            statistics = _statistics.from_section(saved)
+        else:  # It has none, so the model's stand.
+            statistics = _statistics.capture(view, lambda name: None)
+
+        def change() -> None:
+            read()
+            vars(self).update(known=known, hold_statistics=hold, _view=view, _fitted=False)
+            self._strength = self.running.strength
+            self._hold(statistics if self.is_active else {})
+
+        completely(change)
+        self.view()

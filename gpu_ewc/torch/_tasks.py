@@ -1,0 +1,219 @@
+"""The state behind `EWC`: one curvature, which each finished task replaces."""
+
+import json
+import weakref
+from collections.abc import Callable, Collection, Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpu_ewc._checkpoint.schema import Contents, Section, require_shapes
+from gpu_ewc._compat import torch as compat
+from gpu_ewc._interrupts import completely
+from gpu_ewc._state.merging import Rule
+from gpu_ewc._state.tasks import SCHEMA, Saved
+from gpu_ewc.torch import _checkpoint, _distributed, _model, _statistics, _tracking
+from gpu_ewc.torch._curvature import Curvature
+from gpu_ewc.torch._distributed import Ranks, Sharding
+from gpu_ewc.torch._protector import Protector
+from gpu_ewc.torch._tracking import Known, View
+
+
+class TaskProtector(Protector):
+    schema = SCHEMA
+
+    def __init__(
+        self,
+        model: nn.Module,
+        strength: Any,
+        hold_statistics: Any,
+        kind: type[Curvature],
+        rule: Rule,
+        backend: str | None,
+    ) -> None:
+        super().__init__(model, strength, hold_statistics)
+        self._kind, self.rule, self.backend = kind, rule, backend
+        self.curvature: Curvature | None = None
+        self.info: dict[str, Any] | None = None
+        self._unprotected: list[str] | None = None  # that have not been named yet
+
+    @property
+    def is_active(self) -> bool:
+        return self.curvature is not None
+
+    def protected(self) -> Collection[str]:
+        return self.curvature.protected() if self.curvature else ()
+
+    def _fitting(self, view: View, names: Mapping[str, str]) -> Callable[[], None]:
+        with torch.no_grad():
+            fitted = self.curvature and self.curvature.fitted(view, names)
+        return lambda: vars(self).update(curvature=fitted, _unprotected=None)
+
+    def terms(self) -> Curvature | None:
+        if not self.curvature:
+            return None
+        view = self.view()
+        self.known.require_ties(view)
+        if self._unprotected is None:
+            self._unprotected = self.known.unprotected(view, self.protected())
+        if names := [n for n in self._unprotected if any(p.requires_grad for p in view.moving(n))]:
+            _tracking.warn_unprotected(names)
+            self._unprotected = sorted(set(self._unprotected) - set(names))
+        return self.curvature
+
+    def _installing(
+        self, view: View, statistics: Mapping[str, Tensor], **state: Any
+    ) -> Callable[[], None]:
+        def change() -> None:
+            vars(self).update(state, _view=view, _unprotected=None)
+            self._hold(statistics)
+
+        return change
+
+    def reset(self) -> None:
+        state = {"curvature": None, "info": None, "known": Known({}, [])}
+        completely(self._installing(self._view, {}, **state))
+
+    def consolidate(
+        self,
+        batches: Iterable[Any] | None,
+        given: Mapping[str, Any] | None,
+        options: dict[str, Any],
+    ) -> None:
+        _distributed.refuse_unsupported(self.wrapper)
+        view = self.view() if self.rule.accumulates else self.look()
+        estimate: Any = given
+        if batches is not None:
+            options.setdefault("parameters", view.trainable() or None)
+            if "process_group" not in options:
+                options["process_group"] = _distributed.replica_group(self.wrapper, search=True)
+            estimate = self._kind.estimate(self.model, batches, **options)
+            view = self.view() if self.rule.accumulates else self.look()
+        info = json.loads(json.dumps(getattr(estimate, "info", {"method": "given"})))
+        old, ranks = self.curvature if self.rule.accumulates else None, Ranks.sharding(self.model)
+        with torch.no_grad(), compat.no_autocast():
+            new = self._kind.merged(
+                old, estimate, view, self.rule, self.backend, ranks, given is None
+            )
+        names = new.protected()
+        if not any(map(new.matters, sorted(names, key=lambda n: view.parameters[n].numel()))):
+            raise ValueError("The Fisher is zero everywhere, so it would protect nothing.")
+        statistics = _statistics.capture(view, lambda n: new.matters(n) if n in names else None)
+        state = {"curvature": new, "info": info, "known": Known.of(view, names), "_fitted": True}
+        before = {name: vars(self)[name] for name in state}
+        undo = self._installing(self._view, self.statistics.values(), **before)
+        try:
+            self._installing(view, statistics, **state)()
+        except BaseException:  # Whoever is interrupted will try again, and must not add it twice.
+            completely(undo)
+            raise
+
+    def value(self) -> Tensor:
+        with torch.no_grad():
+            return self.penalty()
+
+    def penalty(self) -> Tensor:
+        if (curvature := self.terms()) is None:
+            device = next((p.device for p in self.model.parameters()), None)
+            return torch.zeros((), device=device, requires_grad=torch.is_grad_enabled())
+        inputs = [p for name in curvature.protected() for p in self._view.moving(name)]
+        return _Differentiable.apply(self, curvature, *inputs)  # type: ignore[no-any-return, no-untyped-call]
+
+    def measures(self) -> list[tuple[str, list[float]]]:
+        if (curvature := self.terms()) is None:
+            raise RuntimeError("There is nothing to report before the first consolidate.")
+        with torch.no_grad(), compat.no_autocast():
+            return curvature.measures()
+
+    def shardings(self) -> Mapping[str, Sharding]:
+        """Those of the state, which is first brought up to the model."""
+        return self.curvature.shardings if self.view() and self.curvature else {}
+
+    def fingerprint(self) -> tuple[Any, ...]:
+        """Something that changes whenever a checkpoint would."""
+        if not (self.view() and self.curvature):
+            return ()
+        arrays = (
+            array for section in self.curvature.sections().values() for array in section.arrays
+        )
+        return weakref.ref(self.curvature), self.strength, list(map(compat.version, arrays))
+
+    def export(self) -> Contents:
+        self.view()
+        curvature = self.curvature
+        saved = Saved(self.strength, self.rule, curvature.constant if curvature else 0.0, self.info)
+        sections: dict[str, Any] = dict.fromkeys(self.schema.sections)
+        sections |= curvature.sections() if curvature else {}
+        sections["statistics"] = _statistics.as_section(self.statistics.values())
+        return saved.as_json() | self._model_settings(), sections
+
+    def own_parts(self, sections: Mapping[str, Section]) -> dict[str, Section]:
+        """This rank's part of whole sections, provided that they fit the model."""
+        view = self.look()
+        if "anchor" in sections:
+            shapes = {name: tuple(p.shape) for name, p in view.parameters.items()}
+            require_shapes(sections["anchor"].shapes, shapes, grow=True)
+        return {name: _checkpoint.part_of(x, view.shardings) for name, x in sections.items()}
+
+    def restore(self, settings: Mapping[str, Any], sections: Mapping[str, Section]) -> None:
+        self.restore_parts(settings, lambda: self.own_parts(sections))
+
+    def restore_parts(
+        self, settings: Mapping[str, Any], parts: Callable[[], Mapping[str, Section]]
+    ) -> None:
+        """Take on this rank's `parts()` on every rank, or on none."""
+        view, curvature, statistics = self.look(), None, {}
+        with Ranks.sharding(self.model).together():
+            sections = parts()
+            strength, rule, constant, info = Saved.checked(settings, sections)
+            if "new_fisher" in sections:
+                raise ValueError(
+                    "it holds an estimate that was never consolidated, which would be lost."
+                )
+            names = sections["anchor"].structure.places if "anchor" in sections else {}
+            known, hold = Known.saved(settings, view, names), self._saved_hold(settings)
+            if names:
+                curvature = self._kind.read(sections, constant, view, self.backend)
+            if "statistics" in sections:
+                statistics = _statistics.from_section(sections["statistics"].read())
+            elif names and "hold_statistics" not in settings:  # It has none, so the model's stand.
+                statistics = _statistics.capture(view, lambda name: None)
+        state: dict[str, Any] = {"curvature": curvature, "info": info, "known": known, "rule": rule}
+        state |= {"_strength": strength, "hold_statistics": hold, "_fitted": False}
+        completely(self._installing(view, statistics, **state))
+        self.view()  # Only now does it move to the device, where the old state has been freed.
+
+
+class _Differentiable(torch.autograd.Function):
+    """The penalty as one node of the graph, which keeps nothing but the parameters."""
+
+    @staticmethod
+    def forward(ctx: Any, owner: TaskProtector, curvature: Curvature, *inputs: Tensor) -> Tensor:
+        ctx.details = owner, curvature, owner.strength, inputs
+        ctx.save_for_backward(*inputs)
+        with compat.no_autocast():
+            return (curvature.value() * (owner.strength / 2)).to(_model.wide(inputs[0]))
+
+    @staticmethod
+    @torch.autograd.function.once_differentiable
+    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        _ = ctx.saved_tensors  # which raises if a parameter has changed since the forward pass
+        owner, curvature, strength, inputs = ctx.details
+        needed, leaves = ctx.needs_input_grad[2:], ctx.next_functions[-len(inputs) :]
+        delivered = [
+            parameter
+            for parameter, need, (leaf, _) in zip(inputs, needed, leaves)
+            if need and compat.will_accumulate(leaf)
+        ]
+        served = owner.before_backward(delivered, curvature.covered)
+        needed = [need and id(parameter) not in served for parameter, need in zip(inputs, needed)]
+        params = [parameter for parameter, need in zip(inputs, needed) if need]
+        with compat.no_autocast():
+            found = iter(map(_like, params, curvature.gradients(params, strength, factor)))
+            return None, None, *(next(found) if need else None for need in needed)
+
+
+def _like(parameter: Tensor, part: Tensor) -> Tensor:
+    sharding, part = Sharding.of(parameter), part.to(parameter.dtype)
+    return sharding.join(part) if sharding else part

@@ -1,0 +1,328 @@
+"""The penalty enters each step exactly once, whatever is done between steps."""
+
+import copy
+import gc
+import pickle
+import random
+import weakref
+
+import pytest
+import torch
+from torch import nn, optim
+
+from gpu_ewc.torch import EWC, AdamW, OnlineEWC
+
+from ..test_monitor import Alarms
+from .training import Twins, step
+
+RATE, DECAY = 0.05, 0.1
+
+
+class Clipping(optim.SGD):
+    """A subclass whose own step changes the gradients, and can fail."""
+
+    fails = False
+
+    def step(self, closure=None):
+        if self.fails:
+            raise KeyboardInterrupt
+        for parameter in self.param_groups[0]["params"]:
+            parameter.grad = None if parameter.grad is None else parameter.grad * 1
+        return super().step(closure)
+
+
+class Around(optim.Optimizer):
+    """A wrapper that is not known for one, as Lookahead is."""
+
+    def __init__(self, inner):
+        super().__init__(inner.param_groups[0]["params"], {})
+        self.inner = inner
+
+    def step(self):
+        self.inner.step()
+
+    def __getstate__(self):
+        return super().__getstate__() | {"inner": self.inner}
+
+
+class Run:
+    """A model under test, beside plain tensors that are told what each call should do."""
+
+    def __init__(self, seed, device):
+        self.random, self.device = random.Random(seed), device
+        self.model = nn.ParameterList([*torch.randn(2, 3).double()]).to(device)
+        self.ewcs, self.terms = [], []
+        for _ in range(self.random.randint(1, 2)):
+            fisher = torch.rand(2, 3, device=device).double()
+            self.ewcs.append(EWC(self.model, strength := self.random.uniform(1, 9)))
+            self.ewcs[-1].consolidate(fisher=dict(zip("01", fisher)))
+            self.terms.append((strength * fisher, torch.stack(list(self.model)).detach()))
+            for parameter in self.model:
+                parameter.data += torch.randn_like(parameter)
+        self.weights, self.optimizers = torch.stack(list(self.model)).detach(), []
+        optim.SGD(self.model)  # which makes the base class of Clipping run hooks as well
+        self.forget(), self.new_optimizer()
+
+    def forget(self):
+        self.gradients, self.holds = torch.zeros_like(self.weights), {}
+
+    def trainable(self):
+        return torch.tensor([[p.requires_grad] for p in self.model], device=self.device)
+
+    def gains(self, index, source):
+        if index not in self.holds:
+            stiffness, anchor = self.terms[index]
+            self.gradients += stiffness * (self.weights - anchor) * self.trainable()
+            self.holds[index] = source
+
+    def new_optimizer(self):
+        kind = self.random.choice(["plain", "proximal", "subclass", "wrapped", "fused"])
+        if kind == "fused":  # With no moments, its step is lr · g / (|g| + 1).
+            ewc = self.random.choice(self.ewcs)
+            optimizer = AdamW(self.model, RATE, (0.0, 0.0), 1.0, DECAY, ewc=ewc)
+        else:
+            optimizer = (Clipping if kind == "subclass" else optim.SGD)(
+                self.model, RATE, weight_decay=DECAY
+            )
+        outer = Around(optimizer) if kind == "wrapped" else optimizer
+        for ewc in self.ewcs:
+            ewc.attach(optimizer, proximal=kind not in ("plain", "fused"))
+            if outer is not optimizer:
+                ewc.attach(outer)
+        self.optimizers.append((kind, outer))
+
+    def backward(self):
+        slopes = torch.randn_like(self.weights)
+        (slopes * torch.stack(list(self.model))).sum().backward()
+        self.gradients += slopes * self.trainable()
+
+    def add_gradient(self):
+        self.ewcs[index := self.random.randrange(len(self.ewcs))].add_gradient()
+        self.gains(index, "added")
+
+    def penalty_backward(self):
+        penalty = self.ewcs[index := self.random.randrange(len(self.ewcs))].penalty()
+        if self.holds.get(index) == "backward":
+            with pytest.raises(RuntimeError, match="second backward pass"):
+                penalty.backward()
+        else:
+            penalty.backward()
+            self.gains(index, "backward")
+
+    def look_at_the_penaltys_gradient(self):
+        torch.autograd.grad(self.ewcs[0].penalty(), self.model[0])
+        self.backward()
+
+    def clip(self):
+        for parameter in (p for p in self.model if p.grad is not None):
+            if self.random.random() < 0.5:
+                parameter.grad = parameter.grad.clamp(-1, 1)
+            else:
+                parameter.grad.clamp_(-1, 1)
+        self.gradients.clamp_(-1, 1)
+
+    def clear(self):
+        owner, to_none = self.random.choice([self.model, self.optimizers[-1][1], None]), self.coin()
+        self.forget()
+        if owner is not None:
+            return owner.zero_grad(to_none)
+        for parameter in (p for p in self.model if p.grad is not None):
+            parameter.grad = None if to_none else parameter.grad.zero_()
+        return self.backward()
+
+    def coin(self):
+        return self.random.random() < 0.5
+
+    def assign(self):
+        self.optimizers[-1][1].zero_grad()
+        self.forget()
+        self.gradients = torch.randn_like(self.weights) * self.trainable()
+        for parameter, gradient in zip(self.model, self.gradients):
+            parameter.grad = gradient.clone() if parameter.requires_grad else None
+
+    def freeze_or_thaw(self):
+        self.model.zero_grad(self.coin())
+        self.model[1].requires_grad_(not self.model[1].requires_grad)
+        self.forget()
+
+    def copy(self):
+        whole = self.model, self.ewcs, self.optimizers
+        whole = copy.deepcopy(whole) if self.coin() else pickle.loads(pickle.dumps(whole))
+        self.model, self.ewcs, self.optimizers = whole
+        self.forget()
+
+    def step(self):
+        kind, optimizer = self.random.choice(self.optimizers)
+        if kind == "subclass" and self.coin():
+            optimizer.fails = True
+            with pytest.raises(KeyboardInterrupt):
+                optimizer.step()
+            optimizer.fails = False
+            if self.coin():
+                return self.clear()
+        optimizer.step()
+        for index in range(len(self.ewcs)):
+            self.gains(index, "step")
+        change = self.gradients / (self.gradients.abs() + 1) if kind == "fused" else self.gradients
+        change = RATE * (change + DECAY * self.weights)
+        if kind not in ("plain", "fused"):
+            change /= 1 + RATE * sum(stiffness for stiffness, _ in self.terms)
+        self.weights = self.weights - change * self.trainable()
+        torch.testing.assert_close(torch.stack(list(self.model)).detach(), self.weights)
+        return self.clear()
+
+
+CALLS = "backward add_gradient penalty_backward clip step".split() * 3  # noqa: SIM905
+CALLS += "clear assign freeze_or_thaw copy new_optimizer look_at_the_penaltys_gradient".split()  # noqa: SIM905
+
+
+@pytest.mark.parametrize("seeds", range(0, 60, 20))
+def test_any_sequence_of_calls(device, seeds):
+    for seed in range(seeds, seeds + (20 if device == "cpu" else 4)):
+        torch.manual_seed(seed)
+        run, calls = Run(seed, device), []
+        try:
+            for name in [*run.random.choices(CALLS, k=60), "step"]:
+                calls.append(name)
+                getattr(run, name)()
+        except Exception as error:
+            error.add_note(f"seed {seed}, {[kind for kind, _ in run.optimizers]}: {calls[-12:]}")
+            raise
+
+
+def one_weight(attach=True):
+    """A weight at 1, whose penalty has a gradient of 1."""
+    model = nn.ParameterList([torch.zeros(())])
+    ewc = EWC(model, 1.0)
+    ewc.consolidate(fisher={"0": 1.0})
+    model[0].data += 1
+    optimizer = optim.SGD(model, 0.125)
+    if attach:
+        ewc.attach(optimizer, proximal=False)
+    return model[0], ewc, optimizer
+
+
+def test_a_gradient_that_may_or_may_not_hold_the_penalty_is_an_error():
+    weight, ewc, optimizer = one_weight()
+    ewc.add_gradient()
+    (weight.grad,) = torch.autograd.grad(3 * weight, weight)
+    with pytest.raises(RuntimeError, match=r"may or may not.*zero_grad"):
+        optimizer.step()
+    assert weight == 1
+
+
+def test_a_loop_with_no_optimizer_gets_the_penalty_each_time():
+    weight, ewc, _ = one_weight(attach=False)
+    weight.grad = torch.zeros(())
+    for _ in range(3):
+        weight.grad.fill_(0)
+        ewc.add_gradient(), ewc.add_gradient()
+        weight.data -= weight.grad / 2
+    assert weight == 0.125
+
+
+def test_without_attach_the_penalty_may_be_accumulated_over_batches():
+    weight, ewc, optimizer = one_weight(attach=False)
+    for _ in range(4):
+        ((weight + ewc.penalty()) / 4).backward()
+    ewc.add_gradient(), optimizer.step()
+    assert weight == 0.75
+
+
+def test_attaching_between_the_explicit_call_and_the_step():
+    weight, ewc, optimizer = one_weight(attach=False)
+    ewc.add_gradient()
+    ewc.attach(optimizer, proximal=False)
+    weight.grad = weight.grad * 0.5
+    optimizer.step()
+    assert weight == 1 - 0.125 / 2
+
+
+def test_a_step_that_failed_can_be_tried_again():
+    def fail(*_):
+        raise MemoryError
+
+    weight, _, optimizer = one_weight()
+    with optimizer.register_step_pre_hook(fail), pytest.raises(MemoryError):
+        optimizer.step()
+    optimizer.step()
+    assert weight == 0.875
+
+
+def test_a_closure_that_holds_the_penalty_keeps_its_value():
+    weight, ewc, optimizer = one_weight()
+    assert optimizer.step(lambda: ((loss := ewc.penalty()).backward(), loss)[1]) == 0.5
+    assert weight == 0.875
+
+
+def test_fabrics_wrapper_is_the_optimizer_inside_it():
+    lightning = pytest.importorskip("lightning")
+    weight, ewc, optimizer = one_weight()
+    _, wrapped = lightning.Fabric(accelerator="cpu").setup(ewc.model, optimizer)
+    with pytest.raises(RuntimeError, match="attached already"):
+        ewc.attach(wrapped)
+    wrapped.step()
+    assert weight == 0.875
+
+
+def test_optimizers_that_disagree_on_the_sign():
+    _, ewc, optimizer = one_weight()
+    ewc.attach(rising := optim.SGD(ewc.model, maximize=True))
+    ewc.add_gradient()
+    with pytest.raises(RuntimeError, match="maximize"):
+        optimizer.step()
+    rising.step()
+
+
+@pytest.mark.parametrize("make", [optim.Adam, AdamW])
+def test_a_symbolic_zero_is_a_gradient_like_any_other(make):
+    t = Twins(model=nn.Linear(6, 2))
+    ours, theirs = make(t.model.parameters()), make(t.twin.parameters())
+    t.ewc.attach(ours)
+    for slope in torch.abs, torch.sgn, torch.sgn:
+        step(ours, slope(t.model.weight).sum())
+        step(theirs, slope(t.twin.weight).sum() + t.penalty(t.twin))
+    t.assert_equal()
+
+
+def test_a_parameter_frozen_after_its_backward_pass_is_still_protected():
+    weight, _, optimizer = one_weight()
+    weight.backward()
+    weight.requires_grad_(False)
+    optimizer.step()
+    assert weight == 0.75
+
+
+@pytest.mark.parametrize("explicit", [False, True])
+def test_online_ewc_learns_from_the_raw_gradient_once_beside_another_penalty(explicit):
+    weight, _, optimizer = one_weight()
+    online = OnlineEWC(_.model, 0.5, fisher_alpha=0.5, hold_fisher=False, detector=Alarms())
+    online.attach(optimizer), online.consolidate()
+    weight.data += 1
+    (4 * weight).backward()
+    if explicit:
+        online.add_gradient(), online.add_gradient()
+    optimizer.step()
+    assert online.fisher["0"] == 8
+    assert weight.item() == pytest.approx(2 - 0.125 * (4 + 2 + 4) / (1 + 0.125 * 4))
+    with pytest.raises(RuntimeError, match="Another OnlineEWC"):
+        OnlineEWC(online.model, 1.0, detector=Alarms()).attach(optimizer)
+
+
+def test_an_optimizer_and_its_penalty_are_freed_without_the_collector():
+    gc.disable()
+    try:
+        _, ewc, optimizer = one_weight()
+        ewc.add_gradient(), optimizer.step()
+        alive = weakref.ref(optimizer), weakref.ref(ewc.internals)
+        del ewc, optimizer
+        assert [each() for each in alive] == [None, None]
+    finally:
+        gc.enable()
+
+
+def test_a_compiled_step():
+    weight, _, optimizer = one_weight()
+    weight.backward()
+    torch.compile(optimizer.step, backend="eager")()
+    assert weight == 0.75
