@@ -1,7 +1,7 @@
 """A model's worth of checked arrays."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property, lru_cache
 from typing import Any
 
@@ -66,7 +66,7 @@ class Buffers:
             raise ValueError(f"{name} is empty, but must hold at least one array.")
         default = beside.arrays[0] if beside and beside.placed else None
         like = next((item for item in items if library_of(item)), default)
-        library, arrays = library_of(like) or NUMPY, []
+        library, arrays, layouts = library_of(like) or NUMPY, [], []
         seen: dict[Hashable, Any] = {}
         for key, item in zip(structure.all_keys, items):
             if not library_of(item):
@@ -79,7 +79,10 @@ class Buffers:
                     structure.ties[key] = first
                     continue
             arrays.append(item)
-        return cls(structure, library, arrays, like is not None)
+            layouts.append(layout)
+        buffers = cls(structure, library, arrays, like is not None)
+        buffers.layouts = layouts
+        return buffers
 
     @cached_property
     def layouts(self) -> list[Layout]:
@@ -144,6 +147,9 @@ class Buffers:
         An array that is already so is not copied.
         """
         library, places, arrays = other.library, other.structure.places, []
+        alike = library is self.library and self.structure == other.structure
+        if alike and self.layouts == other.layouts and dtypes in (None, self.dtypes):
+            return self if self.placed == other.placed else replace(self, placed=other.placed)
         for i, (key, array) in enumerate(zip(self.structure.keys, self.arrays)):
             like, want = other.arrays[places[key]], other.layouts[places[key]]
             if library is not self.library:

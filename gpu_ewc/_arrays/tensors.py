@@ -10,9 +10,12 @@ import numpy as np
 import torch
 from torch import Tensor, UntypedStorage
 
-from gpu_ewc._arrays.libraries import NUMPY, Layout, Library, Matcher
+from gpu_ewc._arrays.libraries import ITEMSIZE, NUMPY, Layout, Library, Matcher
 from gpu_ewc._compat import torch as compat
 
+# From this many bytes on NumPy asks for huge pages, and PyTorch does not. The first write to small
+# pages takes several times as long as a pass over the memory.
+_HUGE = 1 << 22
 _describe = attrgetter("__class__", "shape", "dtype", "device", "layout")
 
 
@@ -29,10 +32,14 @@ def _reach(shape: torch.Size, steps: tuple[int, ...]) -> int:
 
 
 def _owns_its_memory(tensor: Tensor) -> bool:
-    """A storage can be shrunk under a tensor, as FSDP and offloading do."""
-    reach = _reach(tensor.shape, tensor.stride())
-    needed = (tensor.storage_offset() + reach) * tensor.itemsize
-    return not reach or needed <= tensor.untyped_storage().nbytes()
+    """A storage can be shrunk under a tensor, as FSDP and offloading do, or never have existed."""
+    try:
+        if not (reach := _reach(tensor.shape, tensor.stride())):
+            return True
+        storage, needed = tensor.untyped_storage(), tensor.storage_offset() + reach
+        return needed * tensor.itemsize <= storage.nbytes() and storage.data_ptr() != 0
+    except RuntimeError:
+        return False
 
 
 def _extents(tensors: Sequence[Tensor]) -> tuple[list[int], list[Any]]:
@@ -72,13 +79,7 @@ class Torch(Library):
     def defect(self, array: Tensor) -> str | None:
         if array.layout is not torch.strided or array.is_nested:
             return f"a sparse or nested tensor ({array.layout}). Only dense ones are supported"
-        try:
-            has_memory = not array.numel() or (
-                array.untyped_storage().data_ptr() and array.data_ptr()
-            )
-        except RuntimeError:
-            has_memory = False
-        if not has_memory or not _owns_its_memory(array):
+        if not _owns_its_memory(array):
             what = "meta tensor" if array.is_meta else type(array).__name__
             return (
                 f"a {what}, which has no memory of its own, or too little. Pass a DTensor's "
@@ -101,9 +102,13 @@ class Torch(Library):
         if torch.is_inference_mode_enabled():  # State made in it could never be updated outside.
             with torch.inference_mode(False):
                 return self.empty(like, dtype, shape)
-        if shape is None:
+        if shape is not None:
+            return like.new_empty(shape, dtype=self.dtype(dtype))
+        if (size := like.numel() * ITEMSIZE[dtype]) < _HUGE or not like.is_cpu:
             return torch.empty_like(like, dtype=self.dtype(dtype))
-        return like.new_empty(shape, dtype=self.dtype(dtype))
+        memory = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
+        steps = torch.empty_like(like, device="meta").stride()
+        return like.new_empty(0, dtype=self.dtype(dtype)).set_(memory, 0, like.shape, steps)
 
     def assign(self, target: Tensor, value: Any, index: Any = ...) -> Tensor:
         target.detach()[index] = value if isinstance(value, float) else value.detach()

@@ -3,7 +3,7 @@
 import contextlib
 import functools
 import math
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any, NamedTuple
 
 import cupy
@@ -72,7 +72,7 @@ def _by_value(values: Any, length: int, dtype: Any = np.int64) -> tuple[Any, Any
     return struct, fields
 
 
-def _flat_axes(axes: list[list[int]]) -> list[int]:
+def _flat_axes(axes: Sequence[Sequence[int]]) -> list[int]:
     if len(axes) > AXES:
         raise ValueError(f"A strided array may have {AXES} axes on a GPU, not {len(axes)}.")
     return [number for axis in axes for number in axis]

@@ -1,11 +1,13 @@
 """The order in which a kernel walks several arrays of one shape."""
 
+import functools
 from collections.abc import Sequence
 
 from gpu_ewc._arrays.libraries import ITEMSIZE, Layout
 
 
-def walk(shape: Sequence[int], layouts: Sequence[Layout]) -> list[list[int]]:
+@functools.lru_cache(maxsize=4096)
+def walk(shape: tuple[int, ...], layouts: tuple[Layout, ...]) -> Sequence[Sequence[int]]:
     """The fewest axes that cover `shape`, innermost first, in the last array's memory order.
 
     Each axis is its length followed by every array's stride. Arrays that are dense in the same
@@ -26,8 +28,8 @@ def is_packed(axis: Sequence[int], layouts: Sequence[Layout]) -> bool:
     return list(axis[1:]) == [ITEMSIZE[x.dtype] for x in layouts]
 
 
-def walk_samples(samples: Layout, total: Layout) -> tuple[list[list[int]], bool]:
+def walk_samples(samples: Layout, total: Layout) -> tuple[list[Sequence[int]], bool]:
     """The axes of one sample in the order of `total`, and whether a sample is dense in it."""
-    layouts = [samples._replace(strides=samples.strides[1:]), total]
+    layouts = samples._replace(strides=samples.strides[1:]), total
     axes = walk(total.shape, layouts)
     return [axis[:2] for axis in axes], len(axes) == 1 and is_packed(axes[0], layouts)

@@ -120,9 +120,17 @@ class Pass:
                     columns[k][i] = array
         return sums
 
-    def total(self, *given: list[Any], scalars: tuple[float, ...] = ()) -> float:
+    def total(self, *given: list[Any]) -> float:
         """Run the formula, and return its sum."""
-        return sum(map(float, self.run(self.bind(given), scalars)), 0.0)
+        return sum(map(float, self.run(self.bind(given))), 0.0)
+
+    def total_of_checked(self, given: Sequence[Buffers], scalars: tuple[float, ...]) -> float:
+        """`total`, for buffers that have only just been checked or made."""
+        arrays = [array for buffers in given for array in buffers.arrays]
+        plan = self._replan(None, arrays, [buffers.layouts for buffers in given])
+        packed = plan.pack(*self._library.pointers(arrays), *plan.state_pointers)
+        bound = plan, [buffers.arrays for buffers in given], arrays + plan.state, packed
+        return sum(map(float, self.run(bound, scalars)), 0.0)
 
     def check(self, *given: list[Any]) -> list[Array]:
         """Check the layouts as a call would, but compile nothing. Returns the items as arrays."""
@@ -168,11 +176,14 @@ class Pass:
         name, keys, library = self._name(k), self._like.structure.keys, self._library
         return [checked_layout(a, name, keys[i], library) for i, a in zip(rows, arrays)]
 
-    def _layouts(self, kept: list[int] | None, arrays: list[Array]) -> list[list[Layout]]:
+    def _layouts(
+        self, kept: list[int] | None, arrays: list[Array], known: Sequence[list[Layout]] = ()
+    ) -> list[list[Layout]]:
         """The checked layouts of each of the caller's columns."""
         rows = self._rows(kept)
         starts = range(0, len(arrays), max(1, len(rows)))
-        columns = [self._column(k, rows, arrays[s : s + len(rows)]) for k, s in enumerate(starts)]
+        found_now = (self._column(k, rows, arrays[s : s + len(rows)]) for k, s in enumerate(starts))
+        columns = list(known or found_now)
         for i, layouts in zip(rows, zip(*columns)):
             if found := row_problem(layouts, self._like.layouts[i], self._changed, *self._options):
                 raise found[1](f"{self._label(found[0], i)} {found[2]}")
@@ -192,9 +203,11 @@ class Pass:
             return plan
         return self._replan(plan.kept, arrays)
 
-    def _replan(self, kept: list[int] | None, arrays: list[Array]) -> _Plan:
+    def _replan(
+        self, kept: list[int] | None, arrays: list[Array], known: Sequence[list[Layout]] = ()
+    ) -> _Plan:
         library, formula, rows = self._library, self._formula, self._rows(kept)
-        columns, n, state = self._layouts(kept, arrays), len(rows), self._state_arrays(kept)
+        columns, n, state = self._layouts(kept, arrays, known), len(rows), self._state_arrays(kept)
         first = len(formula.columns) - len(self._state)
         columns += [self._column(first + k, rows, state[k * n :]) for k in range(len(self._state))]
         groups: dict[tuple[str, tuple[str, ...]], list[Row]] = {}

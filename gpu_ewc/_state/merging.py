@@ -29,7 +29,9 @@ def conform(estimate: Buffers, weights: Buffers, name: str) -> Buffers:
                 f"{label(name, first)} and {label(name, repeat)} are one tied array, but their "
                 "Fishers differ. Give the Fisher of the sum of its gradients, under either key."
             )
-    fisher = Buffers(own, estimate.library, [by_key[key] for key in own.keys])
+    fisher = estimate
+    if given != own or given.nesting is not own.nesting:
+        fisher = Buffers(own, estimate.library, [by_key[key] for key in own.keys])
     strict = estimate.placed and weights.placed
     if strict and estimate.library is not weights.library:
         raise TypeError(
@@ -150,7 +152,7 @@ class _Task(NamedTuple):
         parts = [x if keys == x.structure.keys else x.subset(keys) for x in wholes]
         backend, like = self.backend if self.weights.placed else None, old[0] if old else parts[0]
         run = Pass(formula, names, old, backend, grow=True, like=like, once=True)
-        unfit = run.total(*(part.arrays for part in parts), scalars=scalars) != 0
+        unfit = run.total_of_checked(parts, scalars) != 0
         for k in formula.writes if not like.library.mutable else ():
             for key, array in zip(keys, parts[k].arrays):
                 wholes[k].arrays[wholes[k].structure.places[key]] = array

@@ -76,12 +76,17 @@ class Live:
         state = [self.held or self.fisher, self.anchor]
         return Pass(formulas.penalty, ["params"], state, self.backend, same_precision=True)
 
+    @cached_property
+    def _finite(self) -> Pass:
+        return Pass(formulas.check_finite, ["params"], [], self.backend, like=self.fisher)
+
     def checked(self, params: Arrays) -> list[Any]:
         return self.penalty.check(self.structure.flatten(params, "params"))
 
     def finite(self, params: Arrays) -> Buffers:
         checked = Buffers(self.structure, self.library, self.checked(params))
-        values.require_finite(checked, "params", self.backend)
+        if self._finite.total(checked.arrays) != 0:
+            values.require_finite(checked, "params", self.backend)
         return checked
 
 

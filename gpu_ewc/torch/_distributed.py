@@ -14,19 +14,19 @@ from torch import Tensor, nn
 from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch._model import is_a
 
-_DTENSOR = "torch.distributed.tensor"
+_DTENSOR, _AVAILABLE = "torch.distributed.tensor", dist.is_available()
 
 
 def is_running() -> bool:
-    return dist.is_available() and dist.is_initialized()
+    return _AVAILABLE and dist.is_initialized()
 
 
 def refuse_unsupported(model: nn.Module, optimizer: Any = None) -> None:
-    kinds = {type(x) for x in (*model.modules(), optimizer)}
+    kinds, parameters = {type(x) for x in (*model.modules(), optimizer)}, list(model.parameters())
     names = " ".join(f"{base.__module__}.{base.__name__}" for k in kinds for base in k.__mro__)
-    if "DeepSpeed" in names or any(hasattr(p, "ds_id") for p in model.parameters()):
+    if "DeepSpeed" in names or any(hasattr(p, "ds_id") for p in parameters):
         raise TypeError("DeepSpeed ZeRO is not supported. Use DDP or FSDP2 (fully_shard).")
-    flattened = any(map(compat.is_flattened_by_fsdp1, model.parameters()))
+    flattened = any(map(compat.is_flattened_by_fsdp1, parameters))
     if flattened or "FullyShardedDataParallel" in names:
         raise TypeError(
             "FSDP1 (FullyShardedDataParallel) is not supported. Use FSDP2 (fully_shard) or DDP."
@@ -149,7 +149,11 @@ def local(tensor: Any) -> Tensor:
 
 
 def locals_of(tensors: list[Any]) -> list[Tensor]:
-    return list(map(local, tensors)) if is_running() else tensors
+    """Their parts, outside autograd if they are DTensors."""
+    if not is_running():
+        return tensors
+    with torch.no_grad():
+        return list(map(local, tensors))
 
 
 def shardings_of(tensors: Mapping[str, Tensor]) -> dict[str, Sharding]:

@@ -108,7 +108,7 @@ class Protector(abc.ABC):
             self.known, self._view = known.renamed(names), view
             fit()
             self._hold({names.get(name, name): x for name, x in statistics.items()})
-            self.ledger.keep(self.model.parameters())
+            self.ledger.keep(view.everything)
             self._fitted = True
 
         completely(change)
@@ -117,15 +117,15 @@ class Protector(abc.ABC):
     # ---- The optimizers
 
     def require_parameters_in(self, optimizer: Optimizer) -> None:
-        held = set(map(id, parameters_of(optimizer)))
-        if not any(id(p) in held for p in self.model.parameters()):
-            _distributed.reshard(self.model)
-            if not any(id(p) in held for p in self.model.parameters()):
-                raise ValueError(
-                    "The optimizer holds none of the model's parameters, so nothing would be "
-                    "protected. Engines that step on their own copies, such as DeepSpeed ZeRO, are "
-                    "not supported."
-                )
+        def lacks(view: View) -> bool:
+            return view.everything.isdisjoint(parameters_of(optimizer))
+
+        if lacks(self._view) and lacks(self.look()):
+            raise ValueError(
+                "The optimizer holds none of the model's parameters, so nothing would be "
+                "protected. Engines that step on their own copies, such as DeepSpeed ZeRO, are "
+                "not supported."
+            )
 
     def is_attached(self, optimizer: Any) -> bool:
         return innermost(optimizer) in optimizers_of(self)
@@ -147,9 +147,9 @@ class Protector(abc.ABC):
             if existing.fused:
                 return Attachment(guard, existing)
             raise RuntimeError("This optimizer is attached already. Call remove() on its handle.")
-        own = set(map(id, self.model.parameters()))
+        own = self.look().everything
         for other in (link.penalty for link in guard.links if self.learns):
-            if isinstance(other, Protector) and other.learns and own & set(other.look().names):
+            if isinstance(other, Protector) and other.learns and own & other.look().everything:
                 raise RuntimeError(
                     "Another OnlineEWC protects these parameters through this optimizer, and its "
                     "penalty would enter this one's Fisher."
@@ -173,13 +173,13 @@ class Protector(abc.ABC):
             self.watch()
         return signs
 
-    @torch.no_grad()
     def add_gradient(self) -> None:
         self.view()
         signs, params = self._signs(), list(self.model.parameters())
         groups = [Group([p for p in params if signs.get(id(p), 1) == x], x) for x in (1.0, -1.0)]
         if work := apply.Work.of(self, groups):
-            apply.run(work.jobs(Step(self._strength), Source.ADDED, False, False))
+            for job in work.jobs(Step(self._strength), Source.ADDED, False, False):
+                job()
             for key in signs.keys() & self.ledger.entries.keys():
                 self.ledger.entries[key].watched = True
 
@@ -202,6 +202,6 @@ class Protector(abc.ABC):
                 )
             served.add(id(parameter))
         for watched in True, False:
-            chosen = (p for p in params if (id(p) in attached) == watched and id(p) not in served)
+            chosen = [p for p in params if (id(p) in attached) == watched and id(p) not in served]
             self.ledger.note(chosen, Source.BACKWARD, watched)
         return served

@@ -47,6 +47,7 @@ class StreamProtector(Protector):
         self.running: Running = self.monitor.stream
         self.known = Known.of(self._view, self.protected())
         self.covered: dict[int, str] = {}
+        self._weights: dict[str, nn.Parameter] = {}
         self._replicas: list[Any] | None = None
         self._matters: tuple[int, dict[str, bool]] = -1, {}  # for one epoch
 
@@ -93,7 +94,7 @@ class StreamProtector(Protector):
 
         def change() -> None:
             self.running.live, self.monitor.snapshots = live, snapshots
-            self.known, self._matters = known, (-1, {})
+            self.known, self._matters, self._weights = known, (-1, {}), weights
             self.covered = {id(parameter): name for name, parameter in weights.items()}
 
         return change
@@ -104,7 +105,7 @@ class StreamProtector(Protector):
         if any(parameters[name].requires_grad for name in self.known.frozen):
             self._fitted = False
             self.view()
-        return {name: parameters[name] for name in self.protected()}
+        return self._weights
 
     def _protected_weights(self) -> dict[str, nn.Parameter]:
         weights = self.weights()

@@ -81,8 +81,9 @@ class TaskProtector(Protector):
         given: Mapping[str, Any] | None,
         options: dict[str, Any],
     ) -> None:
-        _distributed.refuse_unsupported(self.wrapper)
         view = self.view() if self.rule.accumulates else self.look()
+        if batches is not None or view is not self._view:
+            _distributed.refuse_unsupported(self.wrapper)
         estimate: Any = given
         if batches is not None:
             options.setdefault("parameters", view.trainable() or None)
@@ -209,9 +210,8 @@ class _Differentiable(torch.autograd.Function):
         served = owner.before_backward(delivered, curvature.covered)
         needed = [need and id(parameter) not in served for parameter, need in zip(inputs, needed)]
         params = [parameter for parameter, need in zip(inputs, needed) if need]
-        with compat.no_autocast():
-            found = iter(map(_like, params, curvature.gradients(params, strength, factor)))
-            return None, None, *(next(found) if need else None for need in needed)
+        found = map(_like, params, curvature.gradients(params, strength, factor))
+        return None, None, *(next(found) if need else None for need in needed)
 
 
 def _like(parameter: Tensor, part: Tensor) -> Tensor:

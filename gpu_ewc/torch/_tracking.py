@@ -44,8 +44,8 @@ class View:
         self._switched = [m for m, r in zip(self._modules, roles) if r in (peft.TUNER, peft.SAVED)]
         self._sharded = _distributed.sharded_modules(model)
         self._signature = self._read_signature()
-        # The signature holds ids, which must not be given to anything else.
-        self._kept_alive = list(model.parameters())
+        #: All parameters, adapters included. It also keeps the signature's ids from being reused.
+        self.everything: set[Tensor] = set(model.parameters())
         self.parameters: dict[str, nn.Parameter] = {}
         self.aliases: dict[str, str] = {}
         self.statistics: dict[str, Slot] = {}

@@ -22,6 +22,7 @@ from gpu_ewc.torch._step.ledger import Source
 from gpu_ewc.torch._step.terms import Job, Step, groups_of
 from gpu_ewc.torch.ewc import EWC
 
+_ONE = torch.ones((), device="cpu")
 _LACKS = "amsgrad", "capturable", "differentiable"
 _COLUMNS = "params", "gradients", "exp_avg", "exp_avg_sq"
 
@@ -123,25 +124,21 @@ class AdamW(torch.optim.AdamW):
         return self._step(closure)
 
     def _step(self, closure: Callable[[], Any] | None) -> Any:
-        with torch.enable_grad():
-            loss = closure() if closure else None
-        with torch.no_grad():
-            jobs, fused, curvature = list[Job](), set[int](), None
-            penalty = self._ewc.internals if self._ewc else None
-            if penalty and (work := apply.Work.of(penalty, groups_of(self, False))):
-                loss = loss if work.in_loss else with_values(loss, [penalty], self)
-                curvature = penalty.curvature
-                assert curvature
-                fused = {id(p) for group in work.fresh for p in group.params if curvature.fuses(p)}
+        loss = torch.enable_grad()(closure)() if closure else None
+        jobs, fused, curvature = list[Job](), set[int](), None
+        penalty = self._ewc.internals if self._ewc else None
+        if penalty and (work := apply.Work.of(penalty, groups_of(self, False))):
+            loss = loss if work.in_loss else with_values(loss, [penalty], self)
+            curvature = penalty.curvature
+            assert curvature
+            fused = {id(p) for group in work.fresh for p in group.params if curvature.fuses(p)}
+            if len(fused) < sum(len(group.params) for group in work.fresh):
                 # Adapters, and layers that have grown, get their penalty in a pass of its own.
-                rest = [
-                    g._replace(params=[p for p in g.params if id(p) not in fused])
-                    for g in work.fresh
-                ]
-                jobs = work._replace(fresh=rest).jobs(
-                    Step(penalty.strength), Source.STEP, False, False
-                )
-            apply.run(jobs + self._jobs(fused, curvature))
+                rest = [[p for p in group.params if id(p) not in fused] for group in work.fresh]
+                work = work._replace(fresh=[g._replace(params=x) for g, x in zip(work.fresh, rest)])
+                jobs = work.jobs(Step(penalty.strength), Source.STEP, False, False)
+        for job in jobs + self._jobs(fused, curvature):
+            job()
         return loss
 
     def _jobs(self, fused: set[int], curvature: Curvature | None) -> list[Job]:
@@ -162,8 +159,7 @@ class AdamW(torch.optim.AdamW):
                     update = self._plain_pass(members, columns)
                 jobs.append(functools.partial(update.run, update.bind(columns), scalars))
         if steps:
-            one = torch.ones((), device="cpu")
-            jobs.append(functools.partial(compat.add_to_each, steps, one, alpha=1.0))
+            jobs.append(functools.partial(compat.add_to_each, steps, _ONE, alpha=1.0))
         return jobs
 
     def _moments(self, parameter: Tensor) -> dict[str, Tensor]:

@@ -11,6 +11,7 @@ from gpu_ewc._arrays.buffers import Buffers
 from gpu_ewc._arrays.tree import label
 from gpu_ewc._checkpoint.schema import Section
 from gpu_ewc._compat import peft
+from gpu_ewc._compat.torch import no_autocast
 from gpu_ewc._ops import formulas
 from gpu_ewc._ops.checks import require_shape
 from gpu_ewc._ops.plan import Pass
@@ -154,16 +155,20 @@ class Diagonal:
     def _pulls(self, name: str, strength: float, factor: Tensor | None) -> dict[Tensor, Tensor]:
         """The gradients of one adapted layer. Its product is gone again when this returns."""
         layer = self._view.adapted[name]
-        merged = layer.merged(factors := layer.factors())
-        self.quadratic.subset((name,))[formulas.gradient_in_place]([[merged]], (strength,), factor)
-        pulls = dict[Tensor, Tensor](zip(layer.parameters, layer.pull_back(merged, factors)))
+        in_place = self.quadratic.subset((name,))[formulas.gradient_in_place]
+        with no_autocast():
+            merged = layer.merged(factors := layer.factors())
+            in_place([[merged]], (strength,), factor)
+            pulls = dict[Tensor, Tensor](zip(layer.parameters, layer.pull_back(merged, factors)))
         if not layer.weight.requires_grad and layer.weight.grad is None:
             del pulls[layer.weight]
         return pulls
 
     def _bounds(self, name: str) -> dict[Tensor, Tensor]:
         layer = self._view.adapted[name]
-        return dict(zip(layer.parameters, layer.curvatures(self._fisher(name), layer.factors())))
+        with no_autocast():
+            bounds = layer.curvatures(self._fisher(name), layer.factors())
+            return dict(zip(layer.parameters, bounds))
 
     def gradients(self, params: Sequence[Tensor], strength: float, factor: Tensor) -> list[Tensor]:
         (plain, layers), found = self._sorted(params), dict[Tensor, Tensor]()
@@ -189,6 +194,7 @@ class Diagonal:
                 layers.setdefault(name, []).append(group._replace(params=params))
         return jobs + [functools.partial(self._add_to_layer, *x, step) for x in layers.items()]
 
+    @torch.no_grad()
     def _add_to_layer(self, name: str, groups: list[Group], step: Step) -> None:
         """Adapters have no exact proximal step, so a bound on the curvature damps them."""
         pulls = self._pulls(name, step.strength, step.scale) if any(g.pulls for g in groups) else {}

@@ -109,6 +109,7 @@ class Work(NamedTuple):
             self.penalty.ledger.note(group.params, source, watched, group.sign, bool(group.rate))
 
 
+@torch.no_grad()
 def damp_together(works: Sequence[Work], step: Step, watched: bool) -> None:
     """Several penalties on one SGD: the sum of all gradients, damped once by the sum of all λF."""
     for groups in zip(*(work.fresh for work in works), *(work.undamped for work in works)):
@@ -122,9 +123,3 @@ def damp_together(works: Sequence[Work], step: Step, watched: bool) -> None:
             damp(alone, [functools.reduce(torch.add, parts)], step)
             for work in each:
                 work.note([alone], Source.STEP, watched)
-
-
-def run(jobs: Iterable[Job]) -> None:
-    with torch.no_grad(), compat.no_autocast():
-        for job in jobs:
-            job()

@@ -54,6 +54,7 @@ class Guard:
 
     def __init__(self, optimizer: Optimizer, links: list[Link]) -> None:
         self.optimizer, self.links = weakref.ref(optimizer), links
+        self._nests = _steps_within_steps(type(optimizer))
         _GUARDS[next(_SERIAL)] = self
 
     @classmethod
@@ -93,13 +94,13 @@ class Guard:
         if not links:
             return None
         if not callable(closure):
-            _protect(optimizer, links)
+            _protect(optimizer, links, self._nests)
             return None
         counted = getattr(closure, "counted", [])  # by the hook of a step around this one
 
         def protected() -> Any:
             loss = closure()
-            in_loss = _protect(optimizer, links) + counted
+            in_loss = _protect(optimizer, links, self._nests) + counted
             missing = [link.penalty for link in links if link.penalty not in in_loss]
             return with_values(loss, missing, optimizer)
 
@@ -112,7 +113,7 @@ class Guard:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.after_step)(optimizer)  # type: ignore[no-any-return]
         for link in self.links:
-            link.penalty.ledger.forget(parameters_of(optimizer))
+            link.penalty.ledger.end_step(parameters_of(optimizer))
         return None
 
 
@@ -128,18 +129,18 @@ def with_values(loss: Any, penalties: list[Penalty], optimizer: Optimizer) -> An
     return loss
 
 
-@torch.no_grad()
-def _protect(optimizer: Optimizer, links: list[Link]) -> list[Penalty]:
-    """Bring the gradients up to date. Returns the penalties that the loss held already."""
+def _protect(optimizer: Optimizer, links: list[Link], watched: bool) -> list[Penalty]:
+    """Bring the gradients up to date. Returns the penalties that the loss held already.
+
+    With `watched`, another hook may come between this one and the step, after any change to them.
+    """
     works, damped = [], []
-    # Another hook may come between this one and the step, and must be able to trust the ledger.
-    watched = _steps_within_steps(type(optimizer))
     for link in links:
         link.penalty.require_parameters_in(optimizer)
         if work := Work.of(link.penalty, groups_of(optimizer, link.proximal)):
             works.append(work)
             damped += [work] * link.proximal
-            watched |= len(optimizers_of(link.penalty)) > 1
+            watched |= len(_GUARDS) > 1 and len(optimizers_of(link.penalty)) > 1
     scaling = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     alone, jobs = len(works) == 1, []
     for work in sorted(works, key=lambda work: not work.terms.learns):
@@ -148,7 +149,8 @@ def _protect(optimizer: Optimizer, links: list[Link]) -> list[Penalty]:
             work.penalty.watch()
     if damped and not alone:
         jobs.append(functools.partial(apply.damp_together, damped, Step(1.0, *scaling), watched))
-    apply.run(jobs)
+    for job in jobs:
+        job()
     if any(link.proximal for link in links):
         note_rates(optimizer)
     return [work.penalty for work in works if work.in_loss]

@@ -99,12 +99,27 @@ def _on_gradient(ledger: "weakref.ref[Ledger]", key: int, _: Tensor) -> None:
 
 class Ledger:
     def __init__(self) -> None:
-        self.entries: dict[int, Entry] = {}  # by the parameter's id
+        self._entries: dict[int, Entry] = {}  # by the parameter's id
+        # What the current step has done. Entries are made of it only if that step never ends.
+        self._in_step: list[tuple[list[Tensor], list[Any], list[int], float, bool]] = []
         self._hooks: dict[int, tuple[Tensor, RemovableHandle]] = {}
         weakref.finalize(self, _remove_hooks, self._hooks, ())
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ledger, ()  # The copy of a parameter has no gradient.
+
+    @property
+    def entries(self) -> dict[int, Entry]:
+        while self._in_step:
+            params, gradients, versions, sign, damped = self._in_step.pop()
+            for p, gradient, count in zip(params, gradients, versions):
+                if p.grad is gradient and version(gradient) == count:
+                    self._entries[id(p)] = Entry(p, Source.STEP, sign, damped, False)
+        return self._entries
+
+    def end_step(self, params: Iterable[Tensor]) -> None:
+        self._in_step.clear()
+        self.forget(params)
 
     def holding(self, parameter: Tensor, name: str) -> Entry | None:
         """The entry of this parameter, if its gradient still holds the penalty's."""
@@ -125,16 +140,19 @@ class Ledger:
 
     def note(
         self,
-        params: Iterable[Tensor],
+        params: list[Tensor],
         source: Source,
         watched: bool,
         sign: float = 1.0,
         damped: bool = False,
     ) -> None:
-        hooked = watched or source is not Source.STEP
+        if source is Source.STEP and not watched:
+            gradients: list[Any] = [parameter.grad for parameter in params]
+            self._in_step.append((params, gradients, list(map(version, gradients)), sign, damped))
+            return
         for parameter in params:
             self.entries[key := id(parameter)] = Entry(parameter, source, sign, damped, watched)
-            if hooked and key not in self._hooks and parameter.requires_grad:
+            if key not in self._hooks and parameter.requires_grad:
                 hook = unserializable_hook(functools.partial(_on_gradient, weakref.ref(self), key))
                 self._hooks[key] = parameter, parameter.register_hook(hook)
 
@@ -164,5 +182,5 @@ class Ledger:
     def keep(self, params: Iterable[Tensor]) -> None:
         """Let go of every other parameter, as the model has."""
         keys = set(map(id, params))
-        self.entries = {key: entry for key, entry in self.entries.items() if key in keys}
+        self._entries = {key: entry for key, entry in self.entries.items() if key in keys}
         _remove_hooks(self._hooks, keys)

@@ -90,7 +90,7 @@ def redamping(terms: Quadratic, group: Group, strength: float) -> list[Job]:
     if not group.risen:
         return []
     earlier, state = group.risen
-    momenta = [local(state.get(p, {}).get("momentum_buffer")) for p in group.params]
+    momenta = locals_of([state.get(p, {}).get("momentum_buffer") for p in group.params])
     redamp = terms[formulas.redamp]
     bound = redamp.bind((locals_of(group.params), momenta))
     return [functools.partial(redamp.run, bound, (earlier * strength, group.rate * strength))]
