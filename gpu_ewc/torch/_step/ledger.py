@@ -113,7 +113,7 @@ class Ledger:
         while self._in_step:
             params, gradients, versions, sign, damped = self._in_step.pop()
             for p, gradient, count in zip(params, gradients, versions):
-                if p.grad is gradient and version(gradient) == count:
+                if version(gradient) == count and p.grad is gradient:
                     self._entries[id(p)] = Entry(p, Source.STEP, sign, damped, False)
         return self._entries
 
