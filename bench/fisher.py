@@ -10,7 +10,7 @@ from torch.nn import functional
 from gpu_ewc.torch import diagonal_fisher
 from gpu_ewc.torch.fisher.estimator import Estimator
 from gpu_ewc.torch.fisher.evaluation import evaluating
-from gpu_ewc.torch.fisher.objective import Objective
+from gpu_ewc.torch.fisher.objective import OfLogits
 
 from .models import Logits, network
 from .runner import OURS, Case
@@ -99,7 +99,7 @@ def with_backpack(model, kind):
 def steady_state(model, batches, kind):
     """Further batches for an estimator that has already checked the model."""
     parameters = dict(model.named_parameters())
-    estimator = Estimator(Objective(model, kind, None, None), parameters)
+    estimator = Estimator(OfLogits(model, kind, None), parameters)
 
     def add(batches):
         with evaluating(model, parameters.values()):

@@ -15,7 +15,6 @@ import transformers
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
-from torch.utils.checkpoint import checkpoint
 
 from gpu_ewc._compat import numba as for_numba
 from gpu_ewc._compat import numpy as for_numpy
@@ -100,8 +99,17 @@ def test_autograd():
     leaf, answers = torch.ones(2, 3, requires_grad=True), []
     node = leaf.gather(-1, torch.zeros(2, 1).long()).grad_fn
     assert (list(for_torch.output_shape(node)), for_torch.saved_axis(node)) == ([2, 1], 1)
-    nodes = get_gradient_edge(leaf).node, checkpoint(torch.sin, leaf, use_reentrant=True).grad_fn
-    assert [type(x).__name__ for x in nodes] == [for_torch.LEAF_NODE, for_torch.REENTRANT_NODE]
+    nodes = get_gradient_edge(leaf).node, node
+    assert list(map(for_torch.operation, nodes)) == [for_torch.LEAF_NODE, "Gather"]
+    parts = (
+        leaf[1],
+        leaf[:, 1:2],
+        leaf.permute(1, 0),
+        leaf.transpose(1, 0),
+        leaf.split([1, 2], 1)[0],
+    )
+    found = [for_torch.saved_arguments(part.grad_fn) for part in parts]
+    assert found == [(0, 1), (1, 1, 2, 1), ((1, 0),), (1, 0), (1, (1, 2))]
     leaf.register_hook(lambda _: answers.append(for_torch.will_accumulate(nodes[0])))
     leaf.sum().backward(), torch.autograd.grad(leaf.sum(), leaf)
     assert answers == [True, False]

@@ -2,6 +2,8 @@
 
 import contextlib
 import ctypes
+import functools
+import re
 import sys
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
@@ -63,8 +65,35 @@ def is_flattened_by_fsdp1(parameter: Tensor) -> bool:
 
 # ---- Autograd
 
-#: Nodes' class names.
-LEAF_NODE, REENTRANT_NODE = "AccumulateGrad", "CheckpointFunctionBackward"
+LEAF_NODE = "AccumulateGrad"
+_ARGUMENTS = (
+    "dim",
+    "dim0",
+    "dim1",
+    "dims",
+    "index",
+    "start",
+    "end",
+    "step",
+    "split_size",
+    "split_sizes",
+)
+
+
+@functools.cache
+def _operation(kind: Any) -> tuple[str, tuple[str, ...]]:
+    saved = (f"_saved_{name}" for name in _ARGUMENTS)
+    return re.sub(r"Backward\d*$", "", kind.__name__), tuple(x for x in saved if hasattr(kind, x))
+
+
+def operation(node: Any) -> str:
+    """The name of the node's forward operation, such as "Addmm", or else LEAF_NODE."""
+    return _operation(node.__class__)[0]
+
+
+def saved_arguments(node: Any) -> tuple[Any, ...]:
+    """The axes, bounds and sizes that were given to an operation that selects or rearranges."""
+    return tuple([getattr(node, name) for name in _operation(node.__class__)[1]])
 
 
 def output_shape(node: Any) -> Sequence[int]:

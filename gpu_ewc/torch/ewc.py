@@ -84,8 +84,8 @@ class EWC(OnModel[TaskProtector]):
         fisher : dict, optional
             In place of `batches`, a ready Fisher for every trainable parameter, by name.
         **options
-            `kind`, `log_likelihood`, `max_samples`, `generator`, `parameters`, `process_group` and
-            `progress`, as in `diagonal_fisher`.
+            `kind`, `distribution`, `log_likelihood`, `max_samples`, `generator`, `parameters`,
+            `process_group` and `progress`, as in `diagonal_fisher`.
 
         Raises
         ------

@@ -303,9 +303,9 @@ X, Y = torch.ones(4, 6), torch.zeros(4).long()
 @pytest.mark.parametrize(
     ("model", "batch", "options", "message"),
     [
-        (mlp(), (X, X[:, :3]), {}, r"(?s)torch.float32, not class indices.*log_likelihood=log_lik"),
+        (mlp(), (X, X[:, :3]), {}, r"(?s)float32.*distribution=lambda model, batch: Normal"),
         (mlp(classes=1), X, {}, "one value for each sample"),
-        (mlp(), (X, Y[:, None]), {}, r"targets have shape \(4, 1\)"),
+        (mlp(), (X, Y[:, None].expand(4, 2)), {}, r"targets have shape \(4, 2\)"),
         (mlp().append(nn.Softmax(1)), X, {}, "returns probabilities"),
         (mlp().append(nn.Softmax(1)).append(nn.ReLU()), X, {}, "returns probabilities"),
         (mlp(), X, {"kind": "empirical"}, "needs labels"),

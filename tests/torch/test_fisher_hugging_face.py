@@ -117,7 +117,7 @@ def test_gradient_checkpointing_stays_on(reentrant):
 def test_other_problem_types_are_refused(problem):
     model = hugging_face("bert classifier")
     model.config.problem_type = problem
-    with pytest.raises(ValueError, match=f"(?s){problem}.*log_likelihood=log_likelihood"):
+    with pytest.raises(ValueError, match=f"(?s){problem}.*distribution=lambda"):
         diagonal_fisher(model, [torch.ones(2, 3).long()])
 
 

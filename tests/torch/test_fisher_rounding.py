@@ -111,6 +111,15 @@ def test_tf32_is_off_for_the_estimate_alone(device, request, target, name, value
     assert precisions() == before and getattr(target, name) == value
 
 
+def test_a_later_change_of_precision_still_reaches_matrix_products(request):
+    request.addfinalizer(functools.partial(setattr, torch.backends, "fp32_precision", "none"))
+    torch.backends.cuda.matmul.fp32_precision = "none"
+    torch.backends.fp32_precision = "ieee"
+    diagonal_fisher(nn.Linear(4, 3), [torch.randn(2, 4)])
+    torch.backends.fp32_precision = "tf32"
+    assert torch.backends.cuda.matmul.fp32_precision == "tf32"
+
+
 @pytest.mark.gpu
 @pytest.mark.standin
 def test_a_larger_model_gets_larger_tiles(monkeypatch):

@@ -7,17 +7,19 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
+from torch.utils.data import Dataset
 from tqdm.auto import tqdm
 
 from gpu_ewc import _settings
 from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch import _distributed, _model
 from gpu_ewc.torch._distributed import Ranks, Sharding
-from gpu_ewc.torch.fisher.batches import limited
+from gpu_ewc.torch.fisher.batches import to_device
 from gpu_ewc.torch.fisher.estimator import Estimator
 from gpu_ewc.torch.fisher.evaluation import evaluating
 from gpu_ewc.torch.fisher.likelihood import KINDS
-from gpu_ewc.torch.fisher.objective import PER_SAMPLE, Objective
+from gpu_ewc.torch.fisher.objective import PER_SAMPLE, Objective, OfDistribution, OfLogits, OfValues
 from gpu_ewc.torch.fisher.sharded import ShardedEstimator
 
 
@@ -27,7 +29,8 @@ class Fisher(dict[str, Tensor]):
     Attributes
     ----------
     routes : dict of str
-        For each parameter, the fast rules that served it, "per-sample" or "unused".
+        For each parameter, the fast rules that served it, "per-sample", "unused" or, if it
+        is used but no gradient reaches it, "no gradient".
     info : dict
         The method, and the kind and the number of samples or steps.
     """
@@ -51,6 +54,7 @@ def diagonal_fisher(
     *,
     kind: str = "auto",
     log_likelihood: Callable[[Any, Any], Tensor] | None = None,
+    distribution: Callable[[Any, Any], Distribution] | None = None,
     max_samples: int | None = None,
     generator: torch.Generator | None = None,
     parameters: Mapping[str, nn.Parameter] | None = None,
@@ -64,13 +68,17 @@ def diagonal_fisher(
     model : torch.nn.Module
         It runs with dropout off, and is left as it was.
     batches : iterable
-        Each batch is `(inputs, targets, *extras)`, inputs alone, or a Hugging Face mapping.
+        Each batch is `(inputs, targets)`, inputs alone, or a Hugging Face mapping.
     kind : {"auto", "exact", "sampled", "empirical"}
         Where the labels come from: the expectation over the model's own classes, a draw from the
         model, or the data. "auto" is exact up to 32 positions × classes, and sampled above that.
     log_likelihood : callable, optional
-        `log_likelihood(model, batch)` gives one value for each sample. It is needed wherever the
-        output is not softmax logits with the classes last.
+        `log_likelihood(model, batch)` gives one value for each sample, for the empirical Fisher of
+        any loss. The batch may then be anything.
+    distribution : callable, optional
+        `distribution(model, batch)` says what the model predicts, wherever that is not softmax
+        logits with the classes last. Its first batch axis is the sample, and any others are that
+        sample's independent predictions. The batch may then be anything.
     max_samples : int, optional
         Stop after this many samples, on each rank.
     generator : torch.Generator, optional
@@ -105,16 +113,11 @@ def diagonal_fisher(
     >>> fisher.routes
     {'weight': 'linear'}
     """
-    _settings.choice("kind", kind, KINDS)
-    if log_likelihood is not None and kind in ("exact", "sampled"):
-        raise ValueError(
-            f'kind="{kind}" needs logits, but log_likelihood gives values to square as they are. '
-            "Leave kind out, and draw any samples inside log_likelihood."
-        )
-    if log_likelihood is not None and not callable(log_likelihood):
-        raise TypeError(f"log_likelihood must be a function, not {type(log_likelihood).__name__}.")
+    _check_options(kind, log_likelihood, distribution)
     if max_samples is not None:
         max_samples = _settings.count("max_samples", max_samples, 1)
+    if isinstance(batches, Dataset) and not isinstance(batches, Iterable):
+        raise TypeError("batches is a Dataset of samples. Pass DataLoader(dataset, batch_size=32).")
     if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
         raise TypeError(
             f"batches must be an iterable of batches, not a {type(batches).__name__}. "
@@ -125,21 +128,27 @@ def diagonal_fisher(
     model = _model.unwrap(model)
     _distributed.reshard(model)
     targets = _model.trainable(model) if parameters is None else dict(parameters)
-    objective = Objective(model, kind, log_likelihood, generator, max_samples is None)
+    objective: Objective
+    if log_likelihood is not None:
+        objective = OfValues(model, log_likelihood)
+    elif distribution is not None:
+        objective = OfDistribution(model, kind, generator, distribution)
+    else:
+        objective = OfLogits(model, kind, generator)
     bar = tqdm(batches, "Fisher", leave=False, unit="batch", delay=3, disable=not progress)
     with bar, evaluating(model, targets.values()):
         device = _distributed.compute_device(model)
-        data = limited(bar, device, max_samples)
+        data = (to_device(batch, device) for batch in bar)
         estimator: Estimator | ShardedEstimator
         if _distributed.sharded_modules(model):
             estimator = ShardedEstimator(objective, targets)
-            estimator.run(data)
+            estimator.run(data, max_samples)
             ranks, sums = estimator.ranks, estimator.totals.result()
         else:
             ranks = Ranks([process_group] if process_group else [], device)
             with ranks.together():
                 estimator = Estimator(objective, targets)
-                estimator.run(data)
+                estimator.run(data, max_samples)
             sums = estimator.totals.result()
             for total in sums.values() if process_group else ():
                 torch.distributed.all_reduce(total, group=process_group)
@@ -151,15 +160,39 @@ def diagonal_fisher(
         compat.divide_each(list(sums.values()), sum(counts))
     return _fisher(
         {n: s.join(t) if (s := Sharding.of(targets[n])) else t for n, t in sums.items()},
-        {name: _route({rule for each in routes for rule in each.get(name, ())}) for name in sums},
+        {
+            n: _route({r for each in routes for r in each.get(n, ())}, n in estimator.touched)
+            for n in sums
+        },
         method="diagonal_fisher",
         kind="log_likelihood" if log_likelihood else " + ".join(sorted(set().union(*kinds))),
         samples=sum(counts),
     )
 
 
-def _route(rules: set[str]) -> str:
-    return PER_SAMPLE if PER_SAMPLE in rules else " + ".join(sorted(rules)) or "unused"
+def _check_options(kind: str, log_likelihood: Any, distribution: Any) -> None:
+    _settings.choice("kind", kind, KINDS)
+    for name, function in ("log_likelihood", log_likelihood), ("distribution", distribution):
+        if function is not None and not callable(function):
+            raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
+    if log_likelihood is not None and distribution is not None:
+        raise TypeError("Give either log_likelihood or distribution, not both.")
+    if log_likelihood is not None and kind in ("exact", "sampled"):
+        raise ValueError(
+            f'kind="{kind}" needs logits or a distribution, but log_likelihood gives values to '
+            "square as they are. Leave kind out, or pass distribution= in its place."
+        )
+    if distribution is not None and kind == "empirical":
+        raise ValueError(
+            'kind="empirical" needs the data\'s labels, which a distribution does not have. Pass '
+            "log_likelihood=, with the distribution's log_prob of the labels."
+        )
+
+
+def _route(rules: set[str], touched: bool) -> str:
+    if not rules:
+        return "no gradient" if touched else "unused"
+    return PER_SAMPLE if PER_SAMPLE in rules else " + ".join(sorted(rules))
 
 
 def _check(samples: int, peaks: list[tuple[str, float]]) -> None:

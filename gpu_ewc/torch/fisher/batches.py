@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -44,32 +44,29 @@ def to_device(batch: Any, device: torch.device) -> Any:
     return map_leaves(move, batch)
 
 
-def _leaves(batch: Any) -> list[Any]:
-    leaves: list[Any] = []
-    map_leaves(leaves.append, batch)
-    return leaves
+def leaves(batch: Any) -> list[Any]:
+    found: list[Any] = []
+    map_leaves(found.append, batch)
+    return found
 
 
 def size_of(batch: Any) -> int | None:
     """The length of the first tensor, or None where the batch cannot be sliced."""
-    leaves = _leaves(batch)
-    if any(isinstance(leaf, PackedSequence) for leaf in leaves):
+    found = leaves(batch)
+    if any(isinstance(leaf, PackedSequence) for leaf in found):
         return None
-    return next((len(x) for x in leaves if isinstance(x, Tensor) and x.ndim), None)
+    return next((len(x) for x in found if isinstance(x, Tensor) and x.ndim), None)
 
 
-def lengths(batch: Any) -> set[int]:
-    """Everything that could be the number of samples."""
-    tensors = [leaf for leaf in _leaves(batch) if isinstance(leaf, Tensor)]
-    parts = (
-        batch.values()
-        if isinstance(batch, Mapping)
-        else batch
-        if isinstance(batch, list | tuple)
-        else ()
-    )
-    lists = {len(part) for part in (batch, *parts) if isinstance(part, list)}
-    return lists | {n for tensor in tensors for n in tensor.shape[: max(1, tensor.ndim - 1)][:2]}
+def is_empty(batch: Any) -> bool:
+    """Whether it has tensors, and none of them has any element."""
+    sizes = [leaf.numel() for leaf in leaves(batch) if isinstance(leaf, Tensor) and leaf.ndim]
+    return bool(sizes) and not any(sizes)
+
+
+def has_only_rows(batch: Any) -> bool:
+    """Whether all its tensors have one length."""
+    return len({len(x) for x in leaves(batch) if isinstance(x, Tensor) and x.ndim}) == 1
 
 
 def take(batch: Any, rows: list[int]) -> Any:
@@ -84,19 +81,3 @@ def take(batch: Any, rows: list[int]) -> Any:
         return leaf
 
     return map_leaves(select, batch)
-
-
-def limited(batches: Iterable[Any], device: torch.device, most: int | None) -> Iterator[Any]:
-    """The non-empty batches on `device`, cut off after `most` samples."""
-    for batch in batches:
-        batch = to_device(batch, device)
-        size = size_of(batch)
-        if most is not None:
-            if size is None:
-                raise TypeError(f"max_samples cannot cut up this {type(batch).__name__}.")
-            batch = take(batch, list(range(most))) if size > most else batch
-            most -= size
-        if size != 0:
-            yield batch
-        if most is not None and most <= 0:
-            return

@@ -2,19 +2,21 @@
 
 from collections import Counter, defaultdict
 from collections.abc import Callable, Iterable, Mapping, Sequence
-from functools import partial
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from gpu_ewc._compat.torch import no_autocast
+from gpu_ewc.torch._distributed import compute_device
 from gpu_ewc.torch._model import on_host
-from gpu_ewc.torch.fisher import batches, ownership
+from gpu_ewc.torch.fisher import ownership
+from gpu_ewc.torch.fisher.graph import Graph
 from gpu_ewc.torch.fisher.independence import Independence, precision_of
-from gpu_ewc.torch.fisher.likelihood import Directions
+from gpu_ewc.torch.fisher.likelihood import Directions, first_samples
 from gpu_ewc.torch.fisher.objective import PER_SAMPLE, Objective
-from gpu_ewc.torch.fisher.ownership import Graph, Placement, Watermark
+from gpu_ewc.torch.fisher.ownership import Placement, Watermark
 from gpu_ewc.torch.fisher.taps import NestedGradientError, Tapped, Watcher
 from gpu_ewc.torch.fisher.terms import Outer, Term
 from gpu_ewc.torch.fisher.totals import Totals
@@ -63,7 +65,7 @@ class _Backward:
                 listener((name, seen[name]), tapped, delta, saved)
 
         self._watcher.listener = listen
-        gradients_of(self._output, vector, [self._watcher.token], self._graph.reentrant, retain)
+        gradients_of(self._output, vector, [self._watcher.token], self._graph.opaque, retain)
 
     def mark(self, vector: Tensor, watermark: Watermark) -> None:
         """Run the watermarked pass. The next one, with the same vector, is compared with it."""
@@ -151,40 +153,60 @@ class Estimator:
 
     def __init__(self, objective: Objective, parameters: Mapping[str, nn.Parameter]) -> None:
         self._objective, self._parameters = objective, parameters
-        device = next(objective.model.parameters()).device
-        self._precision = precision_of(objective.model, device)
-        self._independence = Independence(objective, device)
         self._watcher = Watcher(parameters)
         self._proofs: dict[Any, _Proof] = {}
         self._can_split: bool | None = None
+        self._checked_one = False
         self.totals = Totals(parameters)
         self.samples = 0
         self.kinds: set[str] = set()
         self.routes: dict[str, set[str]] = defaultdict(set)
 
-    def run(self, data: Iterable[Any]) -> None:
-        for batch in data:
-            batch = self._objective.read(batch)
-            try:
-                self._add(batch)
-            except NestedGradientError:  # Taps would hide the second-order terms.
-                self._watcher = Watcher({})
-                self._add(batch)
+    @cached_property
+    def _precision(self) -> torch.dtype:
+        """It is first asked for after a forward pass."""
+        return precision_of(self._objective.model, self._watcher.dtypes)
 
-    def _add(self, batch: Any) -> None:
-        objective = self._objective
-        with self._watcher.watching():
-            output = objective.checked(batch, objective.forward(batch))
-            directions = objective.directions(batch, output)
-            graph = Graph.of(output)
+    @cached_property
+    def _independence(self) -> Independence:
+        return Independence(self._objective, compute_device(self._objective.model), self._precision)
+
+    @property
+    def touched(self) -> set[str]:
+        return self._watcher.touched
+
+    def run(self, data: Iterable[Any], most: int | None = None) -> None:
+        for given in data:
+            for part in self._objective.split(given, most and most - self.samples):
+                batch, room = self._objective.read(part), most and most - self.samples
+                try:
+                    self._add(batch, room)
+                except NestedGradientError:  # Taps would hide the second-order terms.
+                    self._watcher = Watcher({})
+                    self._add(batch, room)
+                if self.samples == most:
+                    return
+
+    def _add(self, batch: Any, room: int | None) -> None:
+        objective, watcher = self._objective, self._watcher
+        with watcher.watching():
+            if not len(output := objective.checked(batch)):
+                return
+            count = min(len(output), room or len(output))
+            directions = first_samples(objective.directions(batch, output), count, len(output))
+            graph, calls = Graph.of(output), watcher.calls
             slow = self._add_fast(output, graph, directions) if directions.passes else set()
+            # Only a function that runs the model again in its backward pass needs `backward`.
+            reentrant = graph.opaque and (watcher.calls > calls or not watcher.shapes)
         output = output.detach()
         if self._can_split is None and len(output) > 1:
             self._can_split = self._independence.can_split(batch, output)
+        elif self._can_split is None and not self._checked_one:
+            self._checked_one = not self._independence.can_split(batch, output)
         if slow:
             names = [name for name in self._parameters if name in slow]
-            self._add_slow(batch, output, directions, names, graph.reentrant)
-        self.samples += len(output)
+            self._add_slow(batch, output, count, directions, names, reentrant)
+        self.samples += count
         self.kinds.add(directions.kind)
 
     def _add_fast(self, output: Tensor, graph: Graph, directions: Directions) -> set[str]:
@@ -193,15 +215,15 @@ class Estimator:
         backward = _Backward(watcher, output, graph, self.totals)
         backward.slow = {name for name, p in self._parameters.items() if id(p) in graph.leaves}
         if not watcher.shapes:
-            return set(self._parameters) if graph.reentrant else backward.slow
+            return set(self._parameters) if graph.opaque else backward.slow
         # A proof carries over to the same graph with no more rows, and the same coincidences.
         rows = [n for shape in watcher.shapes for n in shape]
         kind = graph.structure, samples, tuple((n == 1, n == samples) for n in rows)
         proof = self._proofs.get(kind)
         if proof and all(map(int.__le__, rows, proof.rows)):
             backward.placements = proof.placements
-        elif samples > 1 or graph.reentrant:
-            self._prove(backward, output, directions, graph.reentrant)
+        elif samples > 1 or graph.opaque:
+            self._prove(backward, output, directions, graph.opaque)
             proof = None
         for k in range(directions.passes):
             backward.accumulate(directions.get(k, slice(None)), several, k + 1 < directions.passes)
@@ -236,6 +258,7 @@ class Estimator:
         self,
         batch: Any,
         together: Tensor,
+        count: int,
         directions: Directions,
         names: list[str],
         reentrant: bool,
@@ -243,11 +266,11 @@ class Estimator:
         """Plain autograd on each sample: alone if it can be, or else as one row of the batch."""
         objective, inputs = self._objective, [self._parameters[name] for name in names]
         whole = None
-        for i in range(len(together)):
+        for i in range(count):
             if whole is None:
                 output = self._alone(batch, together, i) if self._can_split else None
                 if output is None:
-                    whole = objective.checked(batch, objective.forward(batch))
+                    whole = objective.checked(batch)
             for k in range(directions.passes):
                 vector = directions.get(k, slice(i, i + 1))
                 if whole is not None:
@@ -258,13 +281,13 @@ class Estimator:
                     for name, gradient in zip(names, gradients):
                         if gradient is not None:
                             self.totals.add_gradient(name, gradient)
+                            self.routes[name].add(PER_SAMPLE)
                 self.totals.count_pass()
-        for name in names:
-            self.routes[name].add(PER_SAMPLE)
 
     def _alone(self, batch: Any, together: Tensor, i: int) -> Tensor | None:
         try:
-            output = self._objective.forward(batches.take(batch, [i])).view(1, *together.shape[1:])
+            output = self._objective.forward(self._objective.take(batch, [i]))
+            output = output.view(1, *together.shape[1:])
         except (RuntimeError, IndexError, ValueError):  # Some models cannot run one sample.
             return None
         self._can_split = self._independence.confirm(output, batch, together, [i])

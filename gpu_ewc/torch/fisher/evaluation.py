@@ -1,7 +1,9 @@
 """Putting a model into the state for a Fisher estimate, and back."""
 
 import contextlib
+import copy
 import functools
+import operator
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -10,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gpu_ewc._compat import torch as compat
-from gpu_ewc.torch._model import is_a
+from gpu_ewc.torch._model import is_a, on_host
 
 
 def set_for_now(stack: contextlib.ExitStack, target: Any, name: str, value: Any) -> None:
@@ -29,8 +31,7 @@ def _switch_off_tf32(stack: contextlib.ExitStack) -> None:
     @stack.callback
     def restore() -> None:
         for operation, precision in zip(operations, before):
-            if operation.fp32_precision != precision:
-                operation.fp32_precision = "none"  # which inherits, as it may have done before
+            operation.fp32_precision = "none"  # which inherits, as it may have done before
             if operation.fp32_precision != precision:
                 operation.fp32_precision = precision
 
@@ -45,22 +46,71 @@ def _switch_off_tf32(stack: contextlib.ExitStack) -> None:
             operation.fp32_precision = "ieee"
 
 
-def _keep_buffers(stack: contextlib.ExitStack, module: nn.Module) -> None:
-    buffers = {name: b for name, b in compat.buffers(module).items() if b is not None}
-    plain = {name: x for name, x in vars(module).items() if isinstance(x, int | float)}
-    dense = [b for b in buffers.values() if b.layout is torch.strided and not b.is_inference()]
+@contextlib.contextmanager
+def seeded(seed: int, device: torch.device) -> Iterator[None]:
+    """Seed the global generators of the host and of this device, and then put them back."""
+    devices = [device] if device.type == "cuda" else []
+    with torch.random.fork_rng(devices):
+        torch.default_generator.manual_seed(seed)
+        for each in devices:
+            torch.cuda.default_generators[each.index].manual_seed(seed)
+        yield
+
+
+_BOOKKEEPING = frozenset(vars(nn.Module()))
+
+
+def _same(now: Any, before: Any) -> bool:
+    """Whether a dict or a list has the very items that it had."""
+    if len(now) != len(before):
+        return False
+    if isinstance(now, dict):
+        return all(map(operator.is_, now.values(), before.values()))
+    return all(map(operator.is_, now, before))
+
+
+class Caches:
+    """The attributes of a model's own classes as they are now, with their dicts' and lists' items.
+
+    A tensor that the model keeps from one pass would bring a stale graph into the next.
+    """
+
+    def __init__(self, model: nn.Module) -> None:
+        holders: list[Any] = []
+        for module in model.modules():
+            if not type(module).__module__.startswith("torch."):
+                own = (x for name, x in vars(module).items() if name not in _BOOKKEEPING)
+                holders += [vars(module), compat.buffers(module)]
+                holders += [x for x in own if isinstance(x, dict | list)]
+        self._saved = [(holder, copy.copy(holder)) for holder in holders]
+
+    def restore(self) -> None:
+        for holder, before in self._saved:
+            if not _same(holder, before):
+                holder.clear()
+                (holder.update if isinstance(holder, dict) else holder.extend)(before)
+
+
+def _keep_buffers(stack: contextlib.ExitStack, model: nn.Module) -> None:
+    dense = [b for b in model.buffers() if b.layout is torch.strided and not b.is_inference()]
     copies = [buffer.detach().clone() for buffer in dense]
 
+    @stack.callback
     def restore() -> None:
-        changed = [(b, copy) for b, copy in zip(dense, copies) if not torch.equal(b, copy)]
-        for buffer, copy in changed:
-            buffer.detach().resize_as_(copy).copy_(copy)
-        if changed or any(compat.buffers(module).get(name) is not b for name, b in buffers.items()):
-            compat.buffers(module).update(buffers)
-            vars(module).update(plain)  # A cache's length goes back together with the cache.
+        same = on_host([(a == b).all() for a, b in zip(dense, copies) if a.shape == b.shape])
+        for buffer, before in zip(dense, copies):
+            if buffer.shape != before.shape or not same.pop(0):
+                buffer.detach().resize_as_(before).copy_(before)
 
-    if buffers:
-        stack.callback(restore)
+
+def _wake(stack: contextlib.ExitStack, module: nn.Module) -> None:
+    """A class with a `train` of its own may have cached or merged its weights for eval mode."""
+    if not module.training and type(module).train is not nn.Module.train:
+        modes = [(inner, inner.training) for inner in module.modules()]
+        for inner, mode in modes:
+            stack.callback(setattr, inner, "training", mode)
+        module.train()
+        stack.callback(module.train, False)
 
 
 def _keep_checkpointing(stack: contextlib.ExitStack, layer: nn.Module) -> None:
@@ -94,7 +144,9 @@ def evaluating(
             if parameter.requires_grad:
                 set_for_now(stack, parameter, "grad", None)
         for module in model.modules():
-            _keep_buffers(stack, module)
+            _wake(stack, module)
+        _keep_buffers(stack, model)
+        for module in model.modules():
             # The flag is set directly, because some models override train() to keep dropout on.
             set_for_now(stack, module, "training", False)
             if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode.
@@ -106,6 +158,7 @@ def evaluating(
                 and module.gradient_checkpointing
             ):
                 _keep_checkpointing(stack, module)
+        stack.callback(Caches(model).restore)
         # An embedding with max_norm changes its weights in every forward pass, and means to.
         free = {id(m.weight) for m in model.modules() if getattr(m, "max_norm", None) is not None}
         versions = [

@@ -7,8 +7,6 @@ import torch
 from torch import Tensor
 
 from gpu_ewc.torch._model import wide
-from gpu_ewc.torch.fisher.examples import not_logits
-from gpu_ewc.torch.fisher.padding import IGNORED, Example
 
 KINDS = "auto", "exact", "sampled", "empirical"
 #: In positions × classes for one sample. The exact Fisher takes about that many backward passes.
@@ -28,67 +26,49 @@ def of_values(values: Tensor) -> Directions:
     return Directions("empirical", 1, lambda _, rows: torch.ones_like(values[rows]))
 
 
-def _counted(logits: Tensor, example: Example) -> Tensor | None:
-    """Which positions count, or None for all, after checking that the output can be logits."""
-    shape, labels = tuple(logits.shape), example.labels
-    if len(shape) < 2 or shape[-1] == 1:
-        value = "-binary_cross_entropy_with_logits(model(x).flatten(), y.float(), reduction='none')"
-        raise not_logits(f"The output has shape {shape}, with one value for each sample", value)
-    counted = example.counted
-    if counted is not None and counted.shape != shape[:-1]:
-        if len(shape) > 2 and labels is None and not counted.all():
-            raise ValueError(
-                f"The mask has shape {tuple(counted.shape)} but the logits have {shape}, so "
-                "nothing says which of them are padding. Add labels, with -100 there."
-            )
-        counted = None
-    counted = None if counted is None else counted.to(logits.device)
-    if labels is None:
-        return counted
-    if labels.shape != shape[:-1]:
-        raise not_logits(
-            f"The targets have shape {tuple(labels.shape)}, but an output of shape {shape}, "
-            f"classes last, needs {shape[:-1]}",
-            "-cross_entropy(model(x), y, reduction='none').reshape(len(x), -1).sum(1)",
+def first_samples(directions: Directions, count: int, samples: int) -> Directions:
+    """Directions in which only the first `count` of the samples take part."""
+
+    def get(index: int, rows: slice) -> Tensor:
+        vector = directions.get(index, rows).clone()
+        vector[max(0, count - range(samples)[rows].start) :] = 0
+        return vector
+
+    return directions._replace(get=get) if count < samples else directions
+
+
+def chosen_kind(kind: str, size: int, described: str) -> str:
+    """`size` is about the number of backward passes that the exact Fisher takes."""
+    if kind == "exact" and size > EXACT_LIMIT:
+        raise ValueError(
+            f"An exact Fisher over {described} takes as many backward passes for each batch, and "
+            f'the limit is {EXACT_LIMIT:,}. Use kind="sampled", which has the same expectation and '
+            "takes one."
         )
-    if counted is None and int(labels.min()) >= 0:
-        return counted
-    wanted = labels.to(logits.device) != IGNORED
-    return wanted if counted is None else counted & wanted
-
-
-def refuse_probabilities(output: Tensor) -> None:
-    rows = output.detach().reshape(-1, output.shape[-1])[:64].float()
-    distributions = bool((rows >= 0).all() and ((rows.sum(1) - 1).abs() < 1e-2).all())
-    squashed = type(output.grad_fn).__name__.startswith(("Softmax", "Sigmoid"))
-    if squashed or (distributions and len(rows) > 2):
-        raise not_logits("The model returns probabilities", "model(x).gather(1, y[:, None]).log()")
+    return kind if kind != "auto" else "exact" if size <= AUTO_EXACT_LIMIT else "sampled"
 
 
 def of_logits(
-    logits: Tensor, example: Example, kind: str, generator: torch.Generator | None
+    logits: Tensor,
+    labels: Tensor | None,
+    counted: Tensor | None,
+    kind: str,
+    generator: torch.Generator | None,
 ) -> Directions:
-    counted, classes = _counted(logits, example), logits.shape[-1]
+    classes = logits.shape[-1]
     logits, positions = logits.detach(), logits[0].numel() // classes
     total = positions * len(logits)
     if counted is not None:
         counted = counted.reshape(len(logits), -1)
         lengths = counted.sum(1).tolist()
         positions, total = max(lengths), sum(lengths)
-    if kind == "auto":
-        kind = "exact" if positions * classes <= AUTO_EXACT_LIMIT else "sampled"
+    kind = chosen_kind(kind, positions * classes, f"{positions:,} positions × {classes:,} classes")
     if kind == "exact":
-        if positions * classes > EXACT_LIMIT:
-            raise ValueError(
-                f"An exact Fisher over {positions:,} positions × {classes:,} classes takes as many "
-                f"backward passes for each batch, and the limit is {EXACT_LIMIT:,}. "
-                'Use kind="sampled", which has the same expectation and takes one.'
-            )
         everywhere = logits.new_ones(len(logits), positions, dtype=torch.bool)
         return _exact(logits, everywhere if counted is None else counted, positions)
     flat, kept = logits.reshape(-1, classes), None if counted is None else counted.flatten()
     empirical = kind == "empirical"
-    draws = _labels(example, flat, kept) if empirical else _noise(generator, flat, kept, total)
+    draws = _labels(labels, flat, kept) if empirical else _noise(generator, flat, kept, total)
     vector = _score(flat, draws)
     if kept is not None:
         vector.index_fill_(0, kept.byte().argsort()[: len(kept) - total], 0)
@@ -96,10 +76,10 @@ def of_logits(
     return Directions(kind, int(positions > 0), lambda _, rows: vector[rows])
 
 
-def _labels(example: Example, logits: Tensor, kept: Tensor | None) -> Tensor:
-    if example.labels is None:
+def _labels(labels: Tensor | None, logits: Tensor, kept: Tensor | None) -> Tensor:
+    if labels is None:
         raise ValueError('kind="empirical" needs labels. Add them, or use kind="sampled".')
-    labels = example.labels.to(logits.device).flatten()
+    labels = labels.to(logits.device).flatten()
     labels = labels if kept is None else labels * kept
     for label in torch.stack(labels.aminmax()).tolist():
         if not 0 <= label < logits.shape[1]:

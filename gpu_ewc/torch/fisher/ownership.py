@@ -6,75 +6,17 @@ factor. A row that is shared, mixed or out of place does not, and the tap is not
 """
 
 import math
-import re
 from collections.abc import Sequence
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor
 
-from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch._model import wide
 
 # A GPU adds in another order each time, and 16-bit arithmetic can turn that into a few percent of
 # a row. A row in another sample's place is off by a factor of two or more.
 _OF_ROW = 0.25
-
-# Operations that move rows according to the data, or that hide what they do. With any of them in
-# the graph, one batch proves nothing about the next.
-_DATA_DEPENDENT = re.compile(
-    "Index|Gather|Scatter|Sort|Topk|Take|Put|MaskedSelect|MaskedScatter|Roll|Split|Kthvalue"
-    "|PackPadded|RepeatInterleave|Embedding|Unique"
-)
-
-
-class Graph(NamedTuple):
-    """What one forward pass left for autograd."""
-
-    structure: int
-    leaves: set[int]  # by id
-    steady: bool
-    #: Reentrant checkpointing hides part of the graph, and works only with `backward`.
-    reentrant: bool
-    #: The taps, by id, whose output is at once viewed with an axis of the samples' length.
-    regrouped: set[int]
-
-    @classmethod
-    def of(cls, output: Tensor) -> "Graph":
-        nodes, seen, leaves, steady = [output.grad_fn], set(), set(), True
-        for node in nodes:
-            for parent, _ in getattr(node, "next_functions", ()):
-                if parent is not None and parent not in seen:
-                    seen.add(parent)
-                    nodes.append(parent)
-        names = tuple(type(node).__name__ for node in nodes)
-        for node, name in zip(nodes, names):
-            if name == compat.LEAF_NODE:
-                leaves.add(id(node.variable))  # type: ignore[union-attr]
-            elif steady:
-                steady = _is_steady(node, name)
-        views: list[Any] = [node for node, name in zip(nodes, names) if "ViewBackward" in name]
-        regrouped = {
-            id(parent.tapped)
-            for view in views
-            if hasattr(parent := view.next_functions[0][0], "tapped")
-            and len(output) in compat.output_shape(view)[:-1]
-        }
-        return cls(hash(names), leaves, steady, compat.REENTRANT_NODE in names, regrouped)
-
-
-def _is_steady(node: object, name: str) -> bool:
-    if isinstance(node, torch.autograd.function.BackwardCFunction):
-        return name == "_TapBackward"
-    # Equal parts, or picks along the last axis, leave rows where they are.
-    if name == "SplitBackward0" or (name == "GatherBackward0" and _on_last_axis(node)):
-        return True
-    return not _DATA_DEPENDENT.match(name)
-
-
-def _on_last_axis(node: object) -> bool:
-    dim, ndim = compat.saved_axis(node), len(compat.output_shape(node))
-    return ndim > 1 and dim == ndim - 1
 
 
 class Placement(NamedTuple):

@@ -24,6 +24,12 @@ class Example(NamedTuple):
     labels: Tensor | None
     counted: Tensor | None
 
+    @property
+    def size(self) -> int | None:
+        """The number of samples. Tokens and labels have a row for each, where images may not."""
+        sure = self.kwargs.get("input_ids"), self.kwargs.get("inputs_embeds")
+        return batches.size_of((*sure, *self))
+
 
 def _is_ragged(mask: Tensor) -> bool:
     return bool((mask[:, 1:] > mask[:, :-1]).any())
@@ -65,7 +71,12 @@ class Padding:
             return example
         if len(mask) == 1:
             return self._packed(example, mask, per_token, int(mask.sum()))
-        self._chosen = self._chosen or self._choose(example, mask, per_token)
+        try:
+            self._chosen = self._chosen or self._choose(example, mask, per_token)
+        except (RuntimeError, IndexError, ValueError):
+            if batches.has_only_rows(example.kwargs):
+                raise
+            self._chosen = self._packed  # A row cannot be tried alone, and this way needs least.
         return self._chosen(example, mask, per_token)
 
     def _unchanged(self, example: Example, mask: Tensor, per_token: bool) -> Example:
@@ -107,6 +118,6 @@ class Padding:
         if min(errors) > 0.05 * float(expected.nan_to_num(0, 0, 0).float().norm()):
             raise ValueError(
                 "The model's output changes with the padding at the start of a row, whatever is "
-                "done about it. Pad at the end, or use batches of one sample."
+                "done about it. Pad at the end."
             )
         return self._ways[errors.index(min(errors))]

@@ -29,6 +29,7 @@ class ShardedEstimator:
         self.totals = Totals({name: local(p.detach()) for name, p in parameters.items()})
         self.samples = 0
         self.kinds: set[str] = set()
+        self.touched: set[str] = set()
         self.routes = {name: {PER_SAMPLE} for name in parameters}
 
     def _square(self, name: str, gradient: Tensor) -> None:
@@ -72,45 +73,49 @@ class ShardedEstimator:
     def _graded(self, name: str) -> bool:
         return self._parameters[name].grad is not None
 
-    def run(self, data: Iterable[Any]) -> None:
-        samples, device = _one_by_one(data), self.ranks.device
+    def run(self, data: Iterable[Any], most: int | None = None) -> None:
+        units, device = self._units(data, most), self.ranks.device
         spare: Any = None
         with self._hooked():
             while True:
                 with self.ranks.together():
-                    sample = next(samples, None)
+                    unit = None if self.samples == most else next(units, None)
                 # A rank that has run out still takes part, with a sample that counts for nothing.
-                offered = sample if sample is None or spare is None else True
+                offered = unit if unit is None or spare is None else True
                 offered = batches.to_device(offered, torch.device("cpu"))
                 offers = [x for x in self.ranks.gathered(offered) if x is not None]
                 if not offers:
                     return
                 spare = batches.to_device(offers[0], device) if spare is None else spare
-                self._add(spare if sample is None else sample, sample is not None)
+                room = most and most - self.samples
+                self._add(spare if unit is None else unit, 0 if unit is None else room)
 
-    def _add(self, sample: Any, counts: bool) -> None:
+    def _units(self, data: Iterable[Any], most: int | None) -> Iterator[Any]:
+        """Single samples where a batch can safely be cut, and otherwise whole batches."""
+        for given in data:
+            for batch in self._objective.split(given, most and most - self.samples):
+                size = batches.size_of(batch)
+                if size is None or self._objective.custom or not batches.has_only_rows(batch):
+                    yield batch
+                else:
+                    yield from (batches.take(batch, [i]) for i in range(size))
+
+    def _add(self, unit: Any, room: int | None) -> None:
         objective = self._objective
-        sample = objective.read(sample)
-        output = objective.forward(sample)
+        unit = objective.read(unit)
         with self.ranks.together():
-            output = objective.checked(sample, output)
-            directions = objective.directions(sample, output)
-        count = directions.passes * counts
-        for k in range(max(1, *self.ranks.gathered(count))):
-            if k:  # FSDP2 has freed the parameters that a second backward pass would need.
-                output = objective.checked(sample, objective.forward(sample))
-            output.backward(
-                directions.get(k, slice(None)) if k < count else torch.zeros_like(output)
-            )
+            output = objective.checked(unit)
+            directions = objective.directions(unit, output)
+        samples = len(output) if room is None else min(len(output), room)
+        count = directions.passes * samples
+        for turn in range(max(1, *self.ranks.gathered(count))):
+            if turn:  # FSDP2 has freed the parameters that a second backward pass would need.
+                output = objective.checked(unit)
+            vector = torch.zeros_like(output)
+            if turn < count:
+                i, k = divmod(turn, directions.passes)
+                vector[i : i + 1] = directions.get(k, slice(i, i + 1))
+            output.backward(vector)
             self.totals.count_pass()
-        if counts:
-            self.samples += 1
-            self.kinds.add(directions.kind)
-
-
-def _one_by_one(data: Iterable[Any]) -> Iterator[Any]:
-    for batch in data:
-        size = batches.size_of(batch)
-        if size is None:
-            raise TypeError(f"Under FSDP2 a batch must hold tensors, not a {type(batch).__name__}.")
-        yield from (batches.take(batch, [i]) for i in range(size))
+        self.samples += samples
+        self.kinds |= {directions.kind} if samples else set()

@@ -70,6 +70,10 @@ class Watcher:
         #: Of the latest forward pass: the taps on each parameter, and the shapes of their rows.
         self.counts: Counter[str] = Counter()
         self.shapes: list[tuple[int, ...]] = []
+        #: Of all passes: the dtypes of the taps' outputs, and the parameters in untapped calls.
+        self.dtypes: set[torch.dtype] = set()
+        self.touched: set[str] = set()
+        self.calls = 0
 
         def intercept(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
             with compat.without_subclass_hooks():
@@ -107,15 +111,17 @@ class Watcher:
         return marked
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        site = None
+        site, self.calls = None, self.calls + 1
         if (rule := rules.RULES.get(function)) and not compat.in_function_transform():
             with contextlib.suppress(TypeError):  # The call has options that the rule lacks.
                 site = rule(self._watched, *args, **kwargs)
-        if site:
+        if site and not any(isinstance(arg, Tensor) and arg.is_complex() for arg in args):
             taken = {id(tensor) for tensor, _ in site.weights}
             if sum(id(arg) in taken for arg in (*args, *kwargs.values())) == len(site.weights):
                 return self._tap(function, args, kwargs, site, taken)
         result = function(*args, **kwargs)
+        if isinstance(result, Tensor):
+            self.touched.update(found.name for arg in args if (found := self._watched(arg)))
         use = self._watched(args[0]) if args and type(result) is Tensor else None
         use = use and rules.derived(function, args, use, result)
         return self._standing_for(use, result) if use else result
@@ -129,6 +135,7 @@ class Watcher:
         uses = [(use, maker) for x, maker in site.weights if (use := self._watched(x))]
         output: Tensor = function(*map(detach, args), **{k: detach(v) for k, v in kwargs.items()})
         rows = list(site.rows(output.ndim))
+        self.dtypes.add(output.dtype)
         tapped = Tapped(site.rule, [(use.name, maker) for use, maker in uses], rows)
         self.counts.update(name for name, _ in tapped.makers)
         self.shapes.append(tuple(output.shape[axis] for axis in rows))

@@ -1,0 +1,87 @@
+"""What one forward pass left for autograd, and whether a proof about its rows holds again."""
+
+from typing import Any, NamedTuple
+
+from torch import Tensor
+from torch.autograd.function import BackwardCFunction
+
+from gpu_ewc._compat import torch as compat
+
+# A proof is reused only across the operations below, which move no row according to the data.
+
+_ELEMENTWISE = """
+    Abs Add Addcdiv Addcmul Alias Celu Clamp ClampMax ClampMin Clone Cos Elu Erf Exp Expm1 Gelu
+    Hardsigmoid Hardswish Hardtanh LeakyRelu Lerp Log Log1P LogSigmoid Maximum Minimum Mish Neg
+    Pow PreluKernel Reciprocal Relu Rsqrt Rsub Sigmoid Silu Sin Softplus Sqrt Sub Tanh Threshold
+    ToCopy
+"""
+_LAYERS = """
+    AdaptiveAvgPool2D AdaptiveAvgPool3D AvgPool2D AvgPool3D ConstantPadNd Convolution
+    CudnnBatchNorm FusedRmsNorm Glu MaxPool2DWithIndices MaxPool3DWithIndices NativeBatchNorm
+    NativeBatchNormLegitNoTraining NativeGroupNorm NativeLayerNorm NllLoss NllLoss2D MseLoss
+    BinaryCrossEntropyWithLogits ReflectionPad1D ReflectionPad2D UpsampleBilinear2D
+    UpsampleNearest2D
+"""
+_SHAPES = "Expand Repeat ReshapeAlias Squeeze T UnsafeView Unsqueeze View"
+_WITH_AXES = """
+    Cat Flip LinalgVectorNorm LogSoftmax Logsumexp Mean Permute SafeSoftmax Select Slice Softmax
+    Split SplitWithSizes Stack Sum Transpose Unbind Var
+"""
+_FIXED = {*f"{_ELEMENTWISE} {_LAYERS} {_SHAPES}".split(), compat.LEAF_NODE, "_Tap"}
+#: These follow their arguments, which may come from the data, and so count as part of the graph.
+_BY_ARGUMENTS = set(_WITH_AXES.split())
+#: With a mask over pairs of samples, these would select rows.
+_MASKING = {"Div", "MaskedFill", "Mul", "Where"}
+
+
+def _keeps_rows(node: Any, name: str, samples: int) -> bool:
+    """For an operation that is in neither of the first two lists."""
+    if isinstance(node, BackwardCFunction):
+        return False
+    if name in ("Mm", "Addmm"):  # Rows that are on the right would be mixed by the left.
+        return node.next_functions[-1][0] is None
+    shape = list(compat.output_shape(node))
+    if name in ("Bmm", "Baddbmm") or name.startswith("ScaledDotProduct"):
+        return shape[0] % samples == 0  # Each of their matrices is one sample's.
+    if name == "Gather":
+        return 0 < compat.saved_axis(node) == len(shape) - 1
+    return name in _MASKING and shape[:-1].count(samples) < 2
+
+
+class Graph(NamedTuple):
+    #: Equal for two graphs of the same operations, arguments and connections.
+    structure: int
+    leaves: set[int]  # by id
+    #: Whether a proof holds for every graph of this structure.
+    steady: bool
+    #: Whether it has an autograd function of the user's, which may run a graph of its own, as
+    #: reentrant checkpointing does. That works only with `backward`.
+    opaque: bool
+    #: The taps, by id, whose output is at once viewed with an axis of the samples' length.
+    regrouped: set[int]
+
+    @classmethod
+    def of(cls, output: Tensor) -> "Graph":
+        nodes: list[Any] = [output.grad_fn]
+        numbers, structure, samples = {None: -1, nodes[0]: 0}, list[Any](), len(output)
+        leaves, regrouped, steady, opaque = set(), set(), True, False
+        for node in nodes:
+            name = compat.operation(node)
+            edges: Any = getattr(node, "next_functions", ())
+            structure.append(name)
+            for parent, slot in edges:
+                if parent not in numbers:
+                    numbers[parent] = len(nodes)
+                    nodes.append(parent)
+                structure += numbers[parent], slot
+            if name == compat.LEAF_NODE:
+                leaves.add(id(node.variable))
+            elif name in _BY_ARGUMENTS:
+                structure.append(compat.saved_arguments(node))
+            elif name.endswith("View") and hasattr(edges[0][0], "tapped"):
+                if samples in compat.output_shape(node)[:-1]:
+                    regrouped.add(id(edges[0][0].tapped))
+            elif name not in _FIXED:
+                opaque |= isinstance(node, BackwardCFunction)
+                steady = steady and _keeps_rows(node, name, samples)
+        return cls(hash(tuple(structure)), leaves, steady, opaque, regrouped)
