@@ -2,6 +2,7 @@
 
 import collections
 import io
+import types
 
 import numpy as np
 import optree
@@ -20,6 +21,7 @@ trees = st.recursive(
     st.sampled_from(["()", "(3,)", "(2, 2)"]),
     lambda inner: (
         st.lists(inner, min_size=1, max_size=3)
+        | st.tuples(st.just(()), inner, st.just([]))
         | st.tuples(inner, inner)
         | st.builds(Pair, inner, inner)
         | st.dictionaries(st.sampled_from(["z", "a", 0, "a.b"]), inner, min_size=1)
@@ -50,6 +52,77 @@ def test_any_tree(kit, shapes, tmp_path_factory):
     assert sum(row.penalty for row in batch.report(tree(2))) == pytest.approx(
         batch.penalty(tree(2))
     )
+
+
+class Subclass(dict):
+    pass
+
+
+MAPPINGS = {
+    "dict": dict,
+    "OrderedDict": collections.OrderedDict,
+    "defaultdict": lambda items: collections.defaultdict(list, items),
+    "subclass": Subclass,
+    "proxy": types.MappingProxyType,
+}
+
+
+@pytest.mark.parametrize("saved", MAPPINGS)
+@pytest.mark.parametrize("used", MAPPINGS)
+def test_nested_mappings_are_saved_and_matched_by_key(saved, used, tmp_path):
+    def tree(kind, order, scale):
+        make, values = MAPPINGS[kind], {"w": 1.0, "b": 2.0, "m": 3.0}
+        return {"enc": make({"in": make({key: np.full(2, scale * values[key]) for key in order})})}
+
+    batch, stream = ElasticWeightConsolidation(1.0), StreamingEWC(tree(saved, "wbm", 0), 1.0, 0.0)
+    batch.compute_fisher([tree(saved, "wbm", 1), tree(used, "mwb", 1)])
+    batch.consolidate(tree(saved, "wbm", 1))
+    stream.pre_update(tree(saved, "wbm", 1), tree(used, "mwb", 1))
+    stream.set_anchor(tree(used, "mwb", 1))
+    fresh = ElasticWeightConsolidation(0), StreamingEWC(tree(used, "mwb", 0))
+    for ewc, loaded in zip((batch, stream), fresh):
+        ewc.save(tmp_path / "state"), loaded.load(tmp_path / "state")
+        assert [loaded.fisher["enc"]["in"][key][0] for key in "wbm"] == [1, 4, 9]
+        assert loaded.penalty(tree(used, "mwb", 2)) == ewc.penalty(tree(used, "mwb", 2)) == 98
+    pulls = fresh[0].add_gradient(tree(used, "mwb", 2), tree(used, "bmw", 0))
+    assert [pulls["enc"]["in"][key][0] for key in "wbm"] == [1, 8, 27]
+
+
+@only("numpy", "torch", "jax")
+@pytest.mark.parametrize("empty", [(), [], {}])
+def test_a_layer_without_parameters_keeps_its_place(kit, empty, tmp_path):
+    def layers(value):
+        return [(kit([value]), kit([2 * value])), empty, (kit([3 * value]), kit([value]))]
+
+    ewc, stream = ElasticWeightConsolidation(1.0), StreamingEWC(layers(0), 1.0, 0.0)
+    ewc.set_fisher(layers(1)), ewc.consolidate(layers(0)), stream.set_anchor(layers(0))
+    ewc.save(tmp_path / "state"), ewc.load(tmp_path / "state")
+    for result, expected in [
+        (ewc.gradient(layers(1)), [(1, 4), empty, (9, 1)]),
+        (ewc.add_gradient(layers(1), layers(1)), [(2, 6), empty, (12, 2)]),
+        (stream.pre_update(layers(1), layers(1)), [(2, 10), empty, (30, 2)]),
+    ]:
+        assert optree.tree_map(lambda x: read(x).item(), result) == expected
+
+
+@only("numpy", "torch", "jax")
+def test_none_is_the_gradient_of_a_whole_branch(kit):
+    def tree(value):
+        return {"enc": {"w": kit([value])}, "head": [{"w": kit([value])}, kit([value])]}
+
+    def frozen():
+        return {"enc": None, "head": [None, kit([2])]}
+
+    ewc, stream = ElasticWeightConsolidation(1.0), StreamingEWC(tree(0), 1.0, 0.0)
+    ewc.add_gradient(tree(1), frozen())
+    ewc.set_fisher(tree(4)), ewc.consolidate(tree(0)), stream.set_anchor(tree(0))
+    for add in ewc.add_gradient, stream.pre_update:
+        result = optree.tree_map(lambda x: read(x).item(), add(tree(1), frozen()))
+        assert result == {"enc": None, "head": [None, 6]}
+        with pytest.raises(ValueError, match=r"lacks key \('enc', 'w'\)"):
+            add(tree(1), {"en": None, "head": None})
+        with pytest.raises(TypeError, match=r'\["enc"\]\["w"\] must be an array'):
+            add(frozen(), tree(1))
 
 
 def nested(value=1.0):

@@ -1,6 +1,7 @@
 """Users' containers, nested or not, as flat lists and back. optree walks the nested ones."""
 
 import json
+from collections import OrderedDict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
@@ -18,9 +19,13 @@ class KeyPath(tuple[Hashable, ...]):
     """The key of an array inside a nested container. One at the top level has its plain key."""
 
 
+def _steps(key: Hashable) -> tuple[Hashable, ...]:
+    return key if isinstance(key, KeyPath) else (key,)
+
+
 def label(name: str, key: Hashable) -> str:
     """How the user would write this entry of the argument `name`."""
-    for step in () if key is None else key if isinstance(key, KeyPath) else [key]:
+    for step in () if key is None else _steps(key):
         name += f"[{json.dumps(step, ensure_ascii=False) if isinstance(step, str) else repr(step)}]"
     return name
 
@@ -33,9 +38,7 @@ def is_numbers(value: Any) -> bool:
 
 
 def _is_branch(value: Any) -> bool:
-    return isinstance(value, dict) or (
-        isinstance(value, list | tuple) and bool(value) and not is_numbers(value)
-    )
+    return isinstance(value, list | tuple | Mapping) and not is_numbers(value)
 
 
 def _leaves(value: Any) -> tuple[dict[Any, Any], Any]:
@@ -45,6 +48,8 @@ def _leaves(value: Any) -> tuple[dict[Any, Any], Any]:
     paths, leaves, nesting = optree.tree_flatten_with_path(
         value, lambda item: item is not value and not _is_branch(item), none_is_leaf=True
     )
+    if any(isinstance(x, Mapping) for x in leaves):  # of a type that optree does not enter
+        return _leaves(nesting.unflatten(dict(x) if isinstance(x, Mapping) else x for x in leaves))
     return {p[0] if len(p) == 1 else KeyPath(p): x for p, x in zip(paths, leaves)}, nesting
 
 
@@ -143,8 +148,7 @@ class Structure:
             try:
                 return self.nesting.flatten_up_to(value)  # type: ignore[no-any-return]
             except ValueError:  # It has other containers, or more or fewer items.
-                found, items = Structure.of(value, name, several=True)
-                return self._matched(dict(zip(found.all_keys, items)), name, extra)
+                return self._matched(self._by_path(value, name), name, extra)
         if self.kind == "dict":
             same = list(value) == self.all_keys
             return list(value.values()) if same else self._matched(value, name, extra)
@@ -152,6 +156,17 @@ class Structure:
         if len(value) < expected or (len(value) > expected and not extra):
             raise ValueError(f"{name} has {len(value)} arrays, but there must be {expected}.")
         return list(value[:expected])
+
+    def _by_path(self, value: Arrays, name: str) -> dict[Any, Any]:
+        """The items of `value` by key. None in place of a branch stands for each of its arrays."""
+        found, items = Structure.of(value, name, several=True)
+        given = {key: item for key, item in zip(found.all_keys, items) if item is not None}
+        absent = {_steps(key) for key in found.all_keys if key not in given}
+        for key in self.all_keys if absent else ():
+            steps = _steps(key)
+            if any(steps[: n + 1] in absent for n in range(len(steps))):
+                given[key] = None
+        return given
 
     def _matched(self, value: Mapping[Any, Any], name: str, extra: bool) -> list[Any]:
         missing = [key for key in self.all_keys if key not in value]
@@ -184,8 +199,8 @@ class Structure:
         """A container like `value`, with `arrays` in place of the items that `flatten` took."""
         if self.kind == "array":
             return arrays[0]
-        own, items = Structure.of(value, "value", several=True)
-        return own.join(dict(zip(own.all_keys, items)) | self.by_key(arrays))
+        (own, items), new = Structure.of(value, "value", several=True), self.by_key(arrays)
+        return own.join({key: new.get(key, item) for key, item in zip(own.all_keys, items)})
 
     def tied(self, ties: Iterable[Sequence[Any]]) -> "Structure":
         """The same with these pairs of a repeated key and the first, as JSON gives them back."""
@@ -218,6 +233,8 @@ def _outline(tree: Any) -> Any:
         return None
     kind = "dict" if isinstance(tree, dict) else "list" if isinstance(tree, list) else "tuple"
     pairs = tree.items() if kind == "dict" else enumerate(tree)
+    if isinstance(tree, OrderedDict):  # optree keeps its order, and sorts any other dict's keys.
+        kind = "ordered_dict"
     return {kind: [[key, _outline(item)] for key, item in pairs]}
 
 
@@ -226,7 +243,8 @@ def _skeleton(outline: Any) -> Any:
     if outline is None:
         return None
     ((kind, pairs),) = dict(outline).items()
-    return Structure(kind, []).join({_hashable(key): _skeleton(item) for key, item in pairs})
+    items = {_hashable(key): _skeleton(item) for key, item in pairs}
+    return OrderedDict(items) if kind == "ordered_dict" else Structure(kind, []).join(items)
 
 
 def _hashable(key: Any) -> Any:
