@@ -44,6 +44,8 @@ def interrupted(call, at, error):
 def plain(value):
     if isinstance(value, dict):
         return {key: plain(item) for key, item in value.items()}
+    if isinstance(value, list):
+        return list(map(plain, value))
     return read(value).tolist() if hasattr(value, "shape") else value
 
 
@@ -107,6 +109,16 @@ def test_consolidate(kit, mode):
 @each_backend
 def test_set_anchor(kit):
     check(lambda: stream(kit), lambda ewc: ewc.set_anchor(arrays(kit, 5)), tries=120)
+
+
+@only("jax")
+def test_set_anchor_on_immutable_arrays(kit):
+    def make():
+        ewc = StreamingEWC([kit([0]), kit([0])], 1.0, 0.5, hold_fisher=True)
+        ewc.pre_update([kit([0]), kit([0])], [kit([1]), kit([2])])
+        return ewc
+
+    check(make, lambda ewc: ewc.set_anchor([kit([5]), kit([6])]), tries=240)
 
 
 @only("numpy")

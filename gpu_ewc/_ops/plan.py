@@ -1,5 +1,6 @@
 """A formula over lists of arrays: check everything, then dispatch to a backend."""
 
+import functools
 import struct
 from collections.abc import Sequence
 from typing import Any, NamedTuple
@@ -10,6 +11,7 @@ from gpu_ewc._arrays.libraries import Array, Layout, Matcher, library_of
 from gpu_ewc._arrays.overlap import OverlapCheck
 from gpu_ewc._arrays.tree import label
 from gpu_ewc._backends import Launch, Row, Variant
+from gpu_ewc._interrupts import completely
 from gpu_ewc._ops.checks import row_problem
 from gpu_ewc._ops.formulas import Formula
 
@@ -105,7 +107,7 @@ class Pass:
 
         With an immutable library the results replace the entries of the columns and of the state.
         """
-        plan, given, arrays, packed = bound
+        plan, _, arrays, packed = bound
         library, sums = self._library, []
         for launch in plan.launches:
             sums.append(launch(arrays, packed, scalars, factor))
@@ -113,12 +115,15 @@ class Pass:
             for part in plan.written:
                 library.mark_written(arrays[part])
         elif not library.mutable:
-            columns = [*given, *(buffers.arrays for buffers in self._state)]
-            rows = range(len(arrays)) if plan.kept is None else plan.kept
-            for k, part in zip(self._formula.writes, plan.written):
-                for i, array in zip(rows, arrays[part]):
-                    columns[k][i] = array
+            completely(functools.partial(self._write_back, bound))
         return sums
+
+    def _write_back(self, bound: Bound) -> None:
+        plan, given, arrays, _ = bound
+        columns = [*given, *(buffers.arrays for buffers in self._state)]
+        for k, part in zip(self._formula.writes, plan.written):
+            for i, array in zip(self._rows(plan.kept), arrays[part]):
+                columns[k][i] = array
 
     def total(self, *given: list[Any]) -> float:
         """Run the formula, and return its sum."""
