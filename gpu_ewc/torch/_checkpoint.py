@@ -2,7 +2,8 @@
 
 It holds `gpu_ewc.json` and the subfolder that this names, in which each rank has a safetensors
 file. A save writes a new subfolder and then replaces the JSON file, so the old checkpoint stays
-whole until the new one is.
+whole until the new one is. Meanwhile an empty `.pending` file marks each of the two subfolders, so
+that whichever is not needed can be removed even after the process has been killed.
 """
 
 import contextlib
@@ -29,7 +30,12 @@ from gpu_ewc.torch._format1 import Piece
 
 _HEADER = "gpu_ewc.json"
 _SUBFOLDER = re.compile(r"shards-[0-9a-f]{16}")
-_OWN_FILE = re.compile(r"rank-\d+\.safetensors|\.metadata|__\d+_\d+\.distcp")  # formats 2 and 1
+_MARK = re.compile(rf"\.({_SUBFOLDER.pattern})\.pending")
+_OWN_FILE = re.compile(
+    r"rank-\d+\.safetensors"
+    r"|\.[0-9a-f]{16}\.gpu_ewc\.tmp|\.tmp[0-9A-Za-z]{6}"  # half written, by us and by safetensors
+    r"|\.metadata|__\d+_\d+\.distcp"  # format 1
+)
 
 
 def _read_header(path: Path) -> dict[str, Any]:
@@ -40,44 +46,68 @@ def _read_header(path: Path) -> dict[str, Any]:
     raise ValueError(f"it is a folder with no {_HEADER} that gpu_ewc wrote.")
 
 
+def _current_subfolder(path: Path) -> str | None:
+    return _read_header(path)["shards"] if os.path.lexists(path / _HEADER) else None
+
+
+def _own_files(folder: Path) -> list[Path]:
+    entries = () if folder.is_symlink() else folder.glob("*")
+    return [file for file in entries if _OWN_FILE.fullmatch(file.name)]
+
+
 def _remove_shards(folder: Path) -> None:
     """Whatever else has been put there stays."""
     with contextlib.suppress(OSError):
-        if not folder.is_symlink():
-            for file in filter(lambda file: _OWN_FILE.fullmatch(file.name), folder.iterdir()):
-                file.unlink()
-            folder.rmdir()
+        for file in _own_files(folder):
+            file.unlink()
+        folder.rmdir()
+
+
+def _remove_pending(path: Path) -> None:
+    """Remove each marked subfolder that the header does not name, and the marks."""
+    with contextlib.suppress(ValueError, OSError):
+        current = _current_subfolder(path)
+        for mark in filter(None, map(_MARK.fullmatch, os.listdir(path))):
+            if mark[1] != current:
+                _remove_shards(path / mark[1])
+            if mark[1] == current or not _own_files(path / mark[1]):  # A rank may still be writing.
+                (path / mark[0]).unlink()
 
 
 def remove(path: Path) -> None:
     """Remove what a save recorded as its own, and then the folder if that leaves it empty."""
+    _remove_pending(path)
     with contextlib.suppress(ValueError, OSError):
         _remove_shards(path / _read_header(path)["shards"])
         (path / _HEADER).unlink()
         path.rmdir()
 
 
-def _make_subfolder(path: Path) -> tuple[str, str | None]:
-    """The names of a new subfolder and of the one that it will replace."""
+def _make_subfolder(path: Path) -> str:
+    """Mark a new subfolder and the one that it will replace, and then make the new one."""
+    _remove_pending(path)
+    new, failure = f"shards-{os.urandom(8).hex()}", f"Cannot save {os.fspath(path)!r}"
     try:
-        earlier = _read_header(path)["shards"] if os.path.lexists(path / _HEADER) else None
+        earlier = _current_subfolder(path)
+        path.mkdir(parents=True, exist_ok=True)
+        for name in filter(None, (new, earlier)):
+            (path / f".{name}.pending").touch()
+        (path / new).mkdir()
     except ValueError:
         raise FileExistsError(
-            f"gpu_ewc did not write its {_HEADER}, so that is left alone."
+            f"{failure}: gpu_ewc did not write its {_HEADER}, so that is left alone."
         ) from None
-    (path / (name := f"shards-{os.urandom(8).hex()}")).mkdir(parents=True)
-    return name, earlier
+    except OSError as error:
+        raise type(error)(f"{failure}: {error}") from None
+    return new
 
 
 def save(
     path: Path, schema: Schema, contents: Contents, shardings: Mapping[str, Sharding], ranks: Ranks
 ) -> None:
     """`contents` has this rank's parts. Of ranks with the same part, the first writes it."""
-    (settings, sections), rank, names = contents, dist.get_rank(), None
+    (settings, sections), rank, subfolder = contents, dist.get_rank(), None
     first = min(everyone := ranks.gathered(rank)) == rank
-    with _saving(path, ranks):
-        names = _make_subfolder(path) if first else None
-    subfolder, earlier = next(filter(None, ranks.gathered(names)))
     tensors, own = {}, dict[str, Buffers | None]()
     for section, buffers in sections.items():
         if buffers:
@@ -88,29 +118,24 @@ def save(
             ]
             own[section] = buffers.subset(keys) if keys else None
     offsets = {name: [axis.start for axis in each.box()] for name, each in shardings.items()}
-    header = schema.header(settings) | {"shards": subfolder, "ranks": everyone, "tensors": tensors}
     try:
-        with _saving(path, ranks):
+        with ranks.together():
+            subfolder = _make_subfolder(path) if first else None
+        subfolder = next(filter(None, ranks.gathered(subfolder)))
+        listing = {"shards": subfolder, "ranks": everyone, "tensors": tensors}
+        with ranks.together():
             files.write(
                 path / subfolder / f"rank-{rank}.safetensors", schema, ({"offsets": offsets}, own)
             )
-    except (OSError, RuntimeError):
-        _remove_shards(path / subfolder)
-        raise
-    with _saving(path, ranks):
-        if first:
-            files.write_atomically(path / _HEADER, lambda file: file.write_text(json.dumps(header)))
-            if earlier:
-                _remove_shards(path / earlier)
-
-
-@contextlib.contextmanager
-def _saving(path: Path, ranks: Ranks) -> Iterator[None]:
-    try:
         with ranks.together():
-            yield
-    except OSError as error:
-        raise type(error)(f"Cannot save {os.fspath(path)!r}: {error}") from None
+            if first:
+                header = json.dumps(schema.header(settings) | listing)
+                files.write_atomically(path / _HEADER, lambda file: file.write_text(header))
+                _remove_pending(path)
+    except BaseException:
+        if first:  # No other rank can know that the header is not about to be replaced.
+            _remove_pending(path)
+        raise
 
 
 class _Pieces:

@@ -1,11 +1,13 @@
 """What each rank checks. Every one also works out the answer of a single process."""
 
+import contextlib
 import copy
 import functools
 import shutil
 import sys
 from datetime import timedelta
 from pathlib import Path
+from unittest import mock
 
 import pytest
 import torch
@@ -16,6 +18,7 @@ from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, f
 from torch.distributed.tensor import DTensor
 from torch.nn.parallel import DistributedDataParallel
 
+from gpu_ewc._checkpoint import files
 from gpu_ewc.torch import EWC, AdamW, OnlineEWC
 
 from ..data.format1 import write
@@ -164,6 +167,7 @@ def a_save_removes_only_its_own():
             (path / name).parent.mkdir(exist_ok=True), (path / name).write_text("mine")
         (path / "other").mkdir(), (path / "other" / "gpu_ewc.json").write_text("mine")
     barrier()
+    ewc.model[1].running_mean += 1  # A layer that has seen no data would not be held.
     ewc.load(path)  # as 0.1.0 wrote it, on two ranks
     for _ in range(2):
         ewc.save(path), ewc.load(path)
@@ -173,9 +177,61 @@ def a_save_removes_only_its_own():
         with pytest.raises(OSError, match="Cannot save"):
             ewc.save(path / target)
     if RANK == 0:
-        files = [file for file in path.rglob("*") if file.is_file()]
-        assert sum(file.read_bytes() == b"mine" for file in files) == len(own) + 1
-        assert len(files) == len(own) + 2 + WORLD
+        left = [file for file in path.rglob("*") if file.is_file()]
+        assert sum(file.read_bytes() == b"mine" for file in left) == len(own) + 1
+        assert len(left) == len(own) + 2 + WORLD
+
+
+def a_failed_save_leaves_no_copy():
+    path, ewc = FOLDER / f"failing-{WORLD}", EWC(shard(network()), 1.0)
+    ewc.consolidate(fisher={n: torch.ones(p.shape) for n, p in ewc.model.named_parameters()})
+    ewc.save(path)
+
+    def contents():
+        barrier()
+        found = sorted(path.rglob("*"))
+        barrier()
+        return found
+
+    before, full = contents(), OSError(28, "No space left on device")
+    failures = {"pathlib.Path.write_text": 0, "safetensors.numpy.save_file": WORLD - 1}
+    for target, rank in failures.items():
+        broken = mock.patch(target, side_effect=full) if rank == RANK else contextlib.nullcontext()
+        with broken, pytest.raises(OSError, match="No space") as caught:
+            ewc.save(path)
+        assert str(caught.value).count("Cannot save") == 1
+        assert contents() == before
+
+    killed, write_file = FOLDER / f"killed-{WORLD}", files.write
+
+    def interrupt(*arguments):
+        write_file(*arguments), barrier()
+        if RANK == 0:
+            shutil.copytree(path, killed)  # which is what a kill would leave
+        raise KeyboardInterrupt
+
+    with mock.patch.object(files, "write", interrupt), pytest.raises(KeyboardInterrupt):
+        ewc.save(path)
+    assert contents() == before
+    if RANK == 0:
+        (unfinished,) = (x for x in killed.glob("shards-*") if not (path / x.name).exists())
+        (unfinished / ".0123456789abcdef.gpu_ewc.tmp").touch(), (unfinished / ".tmpAb3dE9").touch()
+    ewc.load(killed), ewc.save(killed)
+    assert len(list(killed.rglob("*"))) == len(before)
+
+    write_atomically = files.write_atomically
+
+    def fail_after_the_header(file, fill):
+        write_atomically(file, fill)
+        if file.name == "gpu_ewc.json":
+            raise MemoryError
+
+    broken = mock.patch.object(files, "write_atomically", fail_after_the_header)
+    with broken, pytest.raises(MemoryError if RANK == 0 else RuntimeError):
+        ewc.save(path)
+    after = contents()
+    assert after != before and len(after) == len(before)
+    ewc.load(path)
 
 
 def shards_after_a_skipped_step():
@@ -253,7 +309,7 @@ dist.init_process_group(
     RANK,
 )
 CHECKS = [replicas, shards, sharded_after_consolidating, sharded_lora]
-CHECKS += [a_save_removes_only_its_own, shards_after_a_skipped_step]
+CHECKS += [a_save_removes_only_its_own, a_failed_save_leaves_no_copy, shards_after_a_skipped_step]
 CHECKS += [other_engines] if KIND == "cpu" else [offloaded]
 for check in [replicas_keep_to_their_own_gpu] * (KIND == "cuda") + CHECKS:
     check()
