@@ -18,8 +18,6 @@ from gpu_ewc.torch.fisher.evaluation import evaluating
 
 __all__ = ["EWCCallback", "generated_batches"]
 
-_FILE, _FOLDER, _INACTIVE = "ewc.safetensors", "ewc", "ewc.inactive"
-
 record_runs()
 
 
@@ -41,7 +39,8 @@ class EWCCallback(TrainerCallback):
     """Protects a Trainer's steps, logs `ewc_penalty` and keeps the EWC state in its checkpoints.
 
     The penalty's gradient is added after clipping. While the state is unchanged, each checkpoint
-    gets a hard link to one copy of it. The methods are the Trainer's events.
+    gets a hard link to one copy of it. Several callbacks keep their states apart, by their order.
+    The methods are the Trainer's events.
 
     Parameters
     ----------
@@ -64,6 +63,7 @@ class EWCCallback(TrainerCallback):
         if not isinstance(ewc, EWC):
             raise TypeError(f"ewc must be a gpu_ewc.torch.EWC, not {type(ewc).__name__}.")
         self.ewc = ewc
+        self._name = "ewc"  # of its files
         self._attachment: Attachment | None = None
         self._saved: tuple[Path, Any] | None = None  # the copy to link to, and what it holds
 
@@ -74,6 +74,9 @@ class EWCCallback(TrainerCallback):
             raise TypeError("DeepSpeed ZeRO is not supported. Use DDP or FSDP2.")
         _distributed.refuse_unsupported(trainer.model_wrapped, optimizer)
         self._detach()
+        callbacks = trainer.callback_handler.callbacks
+        place = [each for each in callbacks if isinstance(each, EWCCallback)].index(self) + 1
+        self._name = "ewc" if place == 1 else f"ewc{place}"
         if state.global_step and (checkpoint := run.resumed_from):
             self._resume(checkpoint)
         if not ewc.is_active:
@@ -83,14 +86,17 @@ class EWCCallback(TrainerCallback):
         if not ewc.internals.is_attached(optimizer):
             self._attachment = ewc.attach(optimizer)
         # Loggers come before users' callbacks, and would not see the penalty.
-        callbacks = trainer.callback_handler.callbacks
-        callbacks.insert(1, callbacks.pop(callbacks.index(self)))  # after the Trainer's own flow
+        callbacks.insert(place, callbacks.pop(callbacks.index(self)))  # after the Trainer's flow
+
+    def _paths(self, checkpoint: Path) -> list[Path]:
+        """A checkpoint's state as a file and as a folder, and its mark for having none."""
+        return [checkpoint / f"{self._name}{end}" for end in (".safetensors", "", ".inactive")]
 
     def _resume(self, checkpoint: Path) -> None:
-        if (checkpoint / _INACTIVE).exists():
+        *places, inactive = self._paths(checkpoint)
+        if inactive.exists():
             return
         # A kill between the Trainer's save and ours leaves the state beside the checkpoint.
-        places = [checkpoint / _FILE, checkpoint / _FOLDER]
         places += [checkpoint.parent / f".{path.name}" for path in places]
         if path := next(filter(Path.exists, places), None):
             self.ewc.load(path)
@@ -113,13 +119,14 @@ class EWCCallback(TrainerCallback):
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" in kwargs["logs"]:
-            penalty = float(self.ewc.internals.value())
+            penalty = kwargs["logs"].get("ewc_penalty", 0) + float(self.ewc.internals.value())
             kwargs["logs"]["ewc_penalty"] = state.log_history[-1]["ewc_penalty"] = penalty
 
     def _write(self, args: Any) -> Path:
         """Bring the one copy up to date. It lies outside the checkpoints, which get rotated."""
         fingerprint, sharded = self.ewc.internals.fingerprint(), self.ewc.internals.shardings()
-        copy = current_run().folder / f".{_FOLDER if sharded else _FILE}"
+        file, folder, _ = self._paths(current_run().folder)
+        copy = file.with_name(f".{(folder if sharded else file).name}")
         if (
             self.ewc.is_active
             and (sharded or args.should_save)
@@ -138,18 +145,18 @@ class EWCCallback(TrainerCallback):
 
     def on_save(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         copy = self._write(args)
-        checkpoint = copy.with_name(f"checkpoint-{state.global_step}")
+        file, folder, inactive = self._paths(copy.with_name(f"checkpoint-{state.global_step}"))
         with Ranks.sharding(self.ewc.model).together():
             if not args.should_save:
                 return
-            for name in _FILE, _FOLDER, _INACTIVE:
-                _remove(checkpoint / name)
+            for path in file, folder, inactive:
+                _remove(path)
             if not self.ewc.is_active:
-                (checkpoint / _INACTIVE).touch()
+                inactive.touch()
             elif copy.is_dir():
-                shutil.copytree(copy, checkpoint / _FOLDER, copy_function=_link, dirs_exist_ok=True)
+                shutil.copytree(copy, folder, copy_function=_link, dirs_exist_ok=True)
             else:
-                _link(copy, checkpoint / _FILE)
+                _link(copy, file)
 
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._saved and args.should_save:

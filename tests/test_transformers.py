@@ -87,6 +87,19 @@ def test_loggers_see_the_penalty(tmp_path):
     assert seen[3] == run.state.log_history[3]["ewc_penalty"] == ewc.penalty().item()
 
 
+def test_two_callbacks_keep_their_states_apart(tmp_path):
+    model, first = protected()
+    (second := EWC(model, 7.0)).consolidate([IDS])
+    settings = {"save_strategy": "steps", "save_steps": 2}
+    options = {"callbacks": [EWCCallback(first), EWCCallback(second)]}
+    (run := trainer(model, tmp_path, options=options, **settings)).train()
+    total = (first.penalty() + second.penalty()).item()
+    assert run.state.log_history[3]["ewc_penalty"] == pytest.approx(total)
+    first.ewc_lambda = second.ewc_lambda = 0
+    run.train(str(tmp_path / "checkpoint-2"))
+    assert (first.ewc_lambda, second.ewc_lambda) == (0.5, 7.0)
+
+
 def test_our_adamw_in_the_trainer(tmp_path):
     model, ewc = protected()
     twin_ewc = copy.deepcopy(ewc)

@@ -97,6 +97,9 @@ class Buffers:
         """Zeros in the dtype that a Fisher of these parameters has."""
         return self.map(lambda array, dtype: self.library.zeros(array, wide(dtype)))
 
+    def named(self, key: Any) -> Array:
+        return self.arrays[self.structure.places[key]]
+
     def by_key(self) -> dict[Any, Array]:
         return self.structure.by_key([self.library.plain(array) for array in self.arrays])
 

@@ -1,6 +1,6 @@
 """The public members that `EWC` and `OnlineEWC` share."""
 
-from typing import TypeVar
+from typing import Any, TypeVar
 
 from torch import nn
 from torch.optim import Optimizer
@@ -15,6 +15,10 @@ State = TypeVar("State", bound=Protector)
 
 class OnModel(WithStrength[State]):
     """A penalty on a model."""
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        vars(self).update(state)
+        self.internals.owned = True
 
     @property
     def model(self) -> nn.Module:

@@ -1,6 +1,7 @@
 """What the state behind `EWC` and `OnlineEWC` has in common: the model, and the optimizers."""
 
 import abc
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -26,6 +27,8 @@ class Protector(abc.ABC):
     schema: Schema
     #: Whether its terms learn from the gradients.
     learns = False
+    #: Whether the user has an object for it. The copy of an optimizer brings none along.
+    owned = False
 
     def __init__(self, model: nn.Module, strength: Any, hold_statistics: Any) -> None:
         self.model, self.wrapper = _model.unwrap(model), model
@@ -33,7 +36,10 @@ class Protector(abc.ABC):
         self.hold_statistics = _settings.flag("hold_statistics", hold_statistics)
         _distributed.refuse_unsupported(model)
         self.ledger, self.statistics, self.known = Ledger(), Statistics(), Known({}, [])
-        self._view, self._fitted = View(self.model), False
+        self._view, self._fitted, self.owned = View(self.model), False, True
+
+    def __getstate__(self) -> dict[str, Any]:
+        return {name: value for name, value in vars(self).items() if name != "owned"}
 
     # ---- The state
 
@@ -77,7 +83,7 @@ class Protector(abc.ABC):
 
     def _hold(self, statistics: Mapping[str, Tensor]) -> None:
         hold = self.hold_statistics and self.is_active and self._strength > 0
-        self.statistics.set(self._view, statistics, hold)
+        self.statistics.set(self.model, self._view, statistics, hold)
 
     def _model_settings(self) -> dict[str, Any]:
         known = {"aliases": dict(self.known.aliases), "frozen": list(self.known.frozen)}
@@ -96,10 +102,11 @@ class Protector(abc.ABC):
     def view(self) -> View:
         """The model as it is now, after bringing the state up to it."""
         view = self.look()
+        self.statistics.enforce()
         if view is self._view and self._fitted:
             return view
         _distributed.refuse_unsupported(self.wrapper)
-        statistics, known = self.statistics.values(), self.known
+        statistics, known = self.statistics.values(view), self.known
         others = [*known.aliases, *known.frozen, *statistics]
         names = _tracking.renames(self._view, view, self.protected(), others)
         fit = self._fitting(view, names)
@@ -143,25 +150,39 @@ class Protector(abc.ABC):
             raise ValueError(f"proximal=True needs SGD, not {type(optimizer).__name__}.")
         self.require_parameters_in(optimizer)
         guard = Guard.on(optimizer)
-        if existing := guard.link_of(self):
-            if existing.fused:
-                return Attachment(guard, existing)
+        existing = guard.link_of(self)
+        if existing and existing.fused:
+            return Attachment(guard, existing)
+        if existing and id(self) in guard.handled:
             raise RuntimeError("This optimizer is attached already. Call remove() on its handle.")
-        own = self.look().everything
-        for other in (link.penalty for link in guard.links if self.learns):
-            if isinstance(other, Protector) and other.learns and own & other.look().everything:
-                raise RuntimeError(
-                    "Another OnlineEWC protects these parameters through this optimizer, and its "
-                    "penalty would enter this one's Fisher."
-                )
+        links = self._links_beside(guard)
         self.terms()
-        guard.links.append(link := Link(self, proximal, fused))
+        guard.links[:] = [*links, link := Link(self, proximal, fused)]
         if self.ledger.entries:
             self.watch()
-            for parameter in parameters_of(optimizer):
-                if entry := self.ledger.holding(parameter, "a parameter"):
-                    entry.watched = True
+            self.ledger.trust(map(id, parameters_of(optimizer)))
         return Attachment(guard, link)
+
+    def _links_beside(self, guard: Guard) -> list[Link]:
+        """Those of an optimizer's links that stay when this penalty joins them."""
+        own, links = self.look().everything, list[Link]()
+        for link in (link for link in guard.links if link.penalty is not self):
+            other = link.penalty
+            if isinstance(other, Protector) and own & other.look().everything:
+                if not (other.owned or link.fused):
+                    warnings.warn(
+                        "This optimizer is a copy, and brought a copy of its penalty along. The "
+                        "one that you attach now takes the place of that.",
+                        stacklevel=4,
+                    )
+                    continue
+                if self.learns and other.learns:
+                    raise RuntimeError(
+                        "Another OnlineEWC protects these parameters through this optimizer, and "
+                        "its penalty would enter this one's Fisher."
+                    )
+            links.append(link)
+        return links
 
     def watch(self) -> None:
         self.ledger.watch({self.model, self.wrapper, *optimizers_of(self)})
@@ -177,22 +198,25 @@ class Protector(abc.ABC):
         self.view()
         signs, params = self._signs(), list(self.model.parameters())
         groups = [Group([p for p in params if signs.get(id(p), 1) == x], x) for x in (1.0, -1.0)]
-        if work := apply.Work.of(self, groups):
+        if work := apply.Work.of(self, groups, in_step=False):
             for job in work.jobs(Step(self._strength), Source.ADDED, False, False):
                 job()
-            for key in signs.keys() & self.ledger.entries.keys():
-                self.ledger.entries[key].watched = True
+            self.ledger.trust(signs)
 
-    def before_backward(self, params: Sequence[Tensor], names: Mapping[int, str]) -> set[int]:
-        """A backward pass through the penalty's value is about to add to these gradients.
+    def before_backward(
+        self, params: Sequence[Tensor], returned: Sequence[Tensor], names: Mapping[int, str]
+    ) -> set[int]:
+        """A backward pass through the penalty's value is about to add to the `params`' gradients.
 
-        Returns the ids of the parameters that it has to leave out.
+        Those of `returned` it may hand to its caller. Returns the ids of the parameters that it
+        has to leave out.
         """
         attached, served = self._signs(), set[int]()
+        self.ledger.note_returned(p for p in returned if id(p) in attached)
         for parameter in params if self.ledger.entries else ():
             entry = self.ledger.holding(parameter, name := names[id(parameter)])
             # With nothing attached, accumulating loss + penalty over batches is the user's own sum.
-            if not entry or (entry.source is Source.BACKWARD and not entry.watched) or entry.zeroed:
+            if not entry or entry.spent or (entry.source is Source.BACKWARD and not entry.watched):
                 continue
             if entry.source is Source.BACKWARD:
                 raise RuntimeError(

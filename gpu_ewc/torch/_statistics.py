@@ -3,6 +3,7 @@
 A held layer is kept in eval mode. torch.compile notices that, where it would miss a new hook.
 """
 
+import warnings
 import weakref
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -11,6 +12,7 @@ import torch
 from torch import Tensor, nn
 
 from gpu_ewc._arrays.buffers import Buffers
+from gpu_ewc._checkpoint.schema import Section
 from gpu_ewc.torch._model import on_host
 from gpu_ewc.torch._override import Override
 from gpu_ewc.torch._tracking import Slot, View
@@ -21,27 +23,60 @@ class _StaysInEval(Override):
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
-        self.wanted, self.holders = layer.training, set[int]()
+        #: The models that hold the layer, by the ids of their `Statistics`.
+        self.holders: dict[int, weakref.ref[nn.Module]] = {}
+        self._asked, self._follows = layer.training, False
 
     def __call__(self, mode: bool = True) -> nn.Module:
         self.plain(mode)
+        self.hold()
+        return self.target()  # type: ignore[return-value]
+
+    def _model(self) -> nn.Module | None:
+        return next((model() for model in self.holders.values()), None)
+
+    def hold(self) -> None:
         layer: Any = self.target()
-        self.wanted, layer.training = layer.training, False
-        return layer  # type: ignore[no-any-return]
+        self._asked, layer.training = layer.training, False
+        self._follows = getattr(self._model(), "training", None) == self._asked
+
+    @property
+    def wanted(self) -> bool:
+        """The mode that the layer would be in. Lightning sets modes without calling `train`."""
+        model = self._model()
+        return model.training if self._follows and model is not None else self._asked
 
 
-def _hold(layer: nn.Module, holder: int) -> None:
-    _StaysInEval.on(layer).holders.add(holder)
-    layer.training = False
+class _KeepsStatistics(Override):
+    NAME = "reset_running_stats"
+
+    def __call__(self) -> None:
+        warnings.warn(
+            "This layer keeps its consolidated statistics, so they were not reset. To estimate "
+            "them anew, use a copy of the model, or hold_statistics=False.",
+            stacklevel=2,
+        )
+
+
+def _hold(model: nn.Module, layer: nn.Module, holder: int) -> None:
+    stays = _StaysInEval.on(layer)
+    is_free, stays.holders[holder] = not stays.holders, weakref.ref(model)
+    if is_free:
+        stays.hold()
+    if hasattr(layer, _KeepsStatistics.NAME):
+        _KeepsStatistics.on(layer)
 
 
 def _release(slots: Mapping[str, Slot], holder: int) -> None:
     for layer in {slot.module for slot in slots.values()}:
         stays = _StaysInEval.on(layer)
-        stays.holders.discard(holder)
-        if not stays.holders:
-            stays.remove()
-            layer.training = stays.wanted
+        if stays.holders.keys() - {holder}:
+            stays.holders.pop(holder, None)
+            continue
+        layer.training = stays.wanted
+        stays.remove()
+        if hasattr(layer, _KeepsStatistics.NAME):
+            _KeepsStatistics.on(layer).remove()
 
 
 def _corner(slot: Slot, like: Tensor) -> Tensor:
@@ -76,39 +111,62 @@ def from_section(section: Buffers | None) -> dict[str, Tensor]:
     return section.moved_beside(host).by_key()
 
 
+def saved(
+    settings: Mapping[str, Any], sections: Mapping[str, Section], view: View
+) -> dict[str, Tensor]:
+    """A checkpoint's. Format 1 and the core's classes save none, so then the model's stand."""
+    if "hold_statistics" not in settings:
+        return capture(view, lambda name: None)
+    return from_section(sections["statistics"].read() if "statistics" in sections else None)
+
+
 class Statistics:
     """One penalty's consolidated statistics, and the layers that it holds at them."""
 
     def __init__(self) -> None:
         self._values: dict[str, Tensor] = {}
         self._held: dict[str, Slot] = {}
+        self._model: nn.Module | None = None
         weakref.finalize(self, _release, self._held, id(self))
 
     def __getstate__(self) -> tuple[Any, ...]:
         wanted = {x.module: _StaysInEval.on(x.module).wanted for x in self._held.values()}
-        return self._values, self._held, list(wanted.items())
+        return self._model, self._values, self._held, list(wanted.items())
 
     def __setstate__(self, state: tuple[Any, ...]) -> None:
         Statistics.__init__(self)
-        self._values, held, wanted = state
+        self._model, self._values, held, wanted = state
         self._held.update(held)
         for layer, mode in wanted:
-            layer.training = mode
-            _hold(layer, id(self))
+            if not _StaysInEval.on(layer).holders:
+                layer.training = mode
+            _hold(state[0], layer, id(self))
 
-    def values(self) -> dict[str, Tensor]:
-        """By name. A held layer's own count, in case a state dict has been loaded into it."""
-        held = {n: _corner(slot, self._values[n]).clone() for n, slot in self._held.items()}
+    def enforce(self) -> None:
+        """Undo the training of a layer whose `training` flag has been set by hand."""
+        for name, slot in [item for item in self._held.items() if item[1].module.training]:
+            _corner(slot, self._values[name]).copy_(self._values[name])
+            if slot.module.training:
+                _StaysInEval.on(slot.module).hold()
+
+    def values(self, view: View | None = None) -> dict[str, Tensor]:
+        """By name. A held layer's own count, as `load_state_dict` or DDP may have given it others.
+
+        With `view`, that goes only for the layers that the model still has.
+        """
+        self.enforce()
+        slots = set((self._held if view is None else view.statistics).values())
+        held = {n: _corner(x, self._values[n]).clone() for n, x in self._held.items() if x in slots}
         return self._values | held
 
-    def set(self, view: View, values: Mapping[str, Tensor], hold: bool) -> None:
+    def set(self, model: nn.Module, view: View, values: Mapping[str, Tensor], hold: bool) -> None:
         """Take on these values and, with `hold`, make the model's layers use and keep them."""
         slots = {n: view.statistics[n] for n in values if n in view.statistics}
         slots = {n: slot for n, slot in slots.items() if len(getattr(*slot)) >= len(values[n])}
         _release(self._held, id(self))
         self._held.clear()
-        self._values = {name: values[name] for name in slots}
+        self._model, self._values = model, {name: values[name] for name in slots}
         for name, slot in slots.items() if hold else ():
             _corner(slot, values[name]).copy_(values[name])
             self._held[name] = slot
-            _hold(slot.module, id(self))
+            _hold(model, slot.module, id(self))

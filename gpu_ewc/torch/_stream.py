@@ -120,8 +120,7 @@ class StreamProtector(Protector):
         return self
 
     def _fisher(self, name: str) -> Tensor:
-        fisher = self.running.live.quadratic.fisher
-        return fisher.arrays[fisher.structure.places[name]]  # type: ignore[no-any-return]
+        return self.running.live.quadratic.fisher.named(name)  # type: ignore[no-any-return]
 
     def matters(self, name: str) -> bool:
         live = self.running.live
@@ -147,9 +146,7 @@ class StreamProtector(Protector):
                 continue
             if proximal and group.risen:
                 jobs += redamping(live.quadratic.subset(keys), group, step.strength)
-            scalars: tuple[float, ...] = (group.sign * scale * step.strength,)
-            if proximal:
-                scalars = group.sign * scale, step.strength, group.rate * step.strength, group.decay
+            scalars = group.scalars(step.strength, proximal, scale)
             scalars += running.alpha, (1 - running.alpha) / scale**2
             learn = live.step_of(keys, proximal)
             if not skipped:
@@ -222,15 +219,11 @@ class StreamProtector(Protector):
         read = self.monitor.restoring(settings, sections, self._room_for(sections["fisher"], view))
         known = Known.saved(settings, view, sections["fisher"].structure.places)
         hold = self._saved_hold(settings)
-        if "hold_statistics" in settings:
-            saved = sections["statistics"].read() if "statistics" in sections else None
-            statistics = _statistics.from_section(saved)
-        else:  # It has none, so the model's stand.
-            statistics = _statistics.capture(view, lambda name: None)
+        statistics = _statistics.saved(settings, sections, view)
 
         def change() -> None:
             read()
-            vars(self).update(known=known, hold_statistics=hold, _view=view, _fitted=False)
+            self.known, self.hold_statistics, self._view, self._fitted = known, hold, view, False
             self._strength = self.running.strength
             self._hold(statistics if self.is_active else {})
 

@@ -176,10 +176,7 @@ class TaskProtector(Protector):
             known, hold = Known.saved(settings, view, names), self._saved_hold(settings)
             if names:
                 curvature = self._kind.read(sections, constant, view, self.backend)
-            if "statistics" in sections:
-                statistics = _statistics.from_section(sections["statistics"].read())
-            elif names and "hold_statistics" not in settings:  # It has none, so the model's stand.
-                statistics = _statistics.capture(view, lambda name: None)
+                statistics = _statistics.saved(settings, sections, view)
         state: dict[str, Any] = {"curvature": curvature, "info": info, "known": known, "rule": rule}
         state |= {"_strength": strength, "hold_statistics": hold, "_fitted": False}
         completely(self._installing(view, statistics, **state))
@@ -202,12 +199,11 @@ class _Differentiable(torch.autograd.Function):
         _ = ctx.saved_tensors  # which raises if a parameter has changed since the forward pass
         owner, curvature, strength, inputs = ctx.details
         needed, leaves = ctx.needs_input_grad[2:], ctx.next_functions[-len(inputs) :]
-        delivered = [
-            parameter
-            for parameter, need, (leaf, _) in zip(inputs, needed, leaves)
-            if need and compat.will_accumulate(leaf)
-        ]
-        served = owner.before_backward(delivered, curvature.covered)
+        delivered, returned = list[Tensor](), list[Tensor]()
+        for parameter, need, (leaf, _) in zip(inputs, needed, leaves):
+            if need:
+                (delivered if compat.will_accumulate(leaf) else returned).append(parameter)
+        served = owner.before_backward(delivered, returned, curvature.covered)
         needed = [need and id(parameter) not in served for parameter, need in zip(inputs, needed)]
         params = [parameter for parameter, need in zip(inputs, needed) if need]
         found = map(_like, params, curvature.gradients(params, strength, factor))

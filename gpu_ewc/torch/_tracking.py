@@ -138,6 +138,7 @@ class Known(NamedTuple):
 
     def renamed(self, names: Mapping[str, str]) -> "Known":
         aliases = {names.get(a, a): names.get(b, b) for a, b in self.aliases.items()}
+        aliases = {a: b for a, b in aliases.items() if a != b}  # A module has lost its second name.
         return Known(aliases, [names.get(name, name) for name in self.frozen])
 
     def require_ties(self, view: View) -> None:

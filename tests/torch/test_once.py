@@ -221,6 +221,90 @@ def test_a_loop_with_no_optimizer_gets_the_penalty_each_time():
     assert weight == 0.125
 
 
+def with_an_old_head():
+    """Two weights at 1, each with a penalty gradient of 1. The loss has 10 for the first alone."""
+    model = nn.ParameterList([*torch.zeros(2)])
+    ewc = EWC(model, 1.0)
+    ewc.consolidate(fisher={"0": 1.0, "1": 1.0})
+    for parameter in model:
+        parameter.data += 1
+    return model, ewc
+
+
+def gradients(model):
+    return [parameter.grad.item() for parameter in model]
+
+
+CLEARINGS = {
+    "None": lambda p: setattr(p, "grad", None),
+    "zero_": lambda p: p.grad.zero_(),
+    "data.zero_": lambda p: p.grad.data.zero_(),
+}
+
+
+@pytest.mark.parametrize("clear", CLEARINGS)
+@pytest.mark.parametrize("add_first", [False, True])
+@pytest.mark.parametrize("earlier_optimizer", [False, True])
+def test_steps_and_clearings_that_we_do_not_hear_of(clear, add_first, earlier_optimizer):
+    model, ewc = with_an_old_head()
+    if earlier_optimizer:
+        ewc.attach(_earlier := optim.Adam(model))
+    for _ in range(3):  # A fused optimizer's step leaves no trace either.
+        calls = (10 * model[0]).backward, ewc.add_gradient
+        for call in reversed(calls) if add_first else calls:
+            call()
+        assert gradients(model) == [11, 1]
+        for parameter in model:
+            CLEARINGS[clear](parameter)
+
+
+@pytest.mark.parametrize("clear", CLEARINGS)
+def test_an_old_head_is_protected_after_a_skipped_step(clear):
+    model, ewc = with_an_old_head()
+    ewc.attach(optimizer := optim.Adam(model, 0.0))
+    (10 * model[0] + ewc.penalty()).backward()
+    for parameter in model:
+        CLEARINGS[clear](parameter)
+    (10 * model[0]).backward(), optimizer.step()
+    assert gradients(model) == [11, 1]
+
+
+def test_two_optimizers_step_on_one_gradient():
+    model, ewc = with_an_old_head()
+    first, second = optim.Adam(model, 0.0), optim.Adam(model, 0.0)
+    ewc.attach(first), ewc.attach(second)
+    (10 * model[0]).backward()
+    for _ in range(2):
+        first.step(), second.step()
+        assert gradients(model) == [11, 1]
+        model[0].grad.data.fill_(10), model[1].grad.data.fill_(0)
+
+
+def test_assigning_what_autograd_grad_made_of_the_penalty_is_an_error():
+    weight, ewc, optimizer = one_weight()
+    (weight.grad,) = torch.autograd.grad(3 * weight + ewc.penalty(), weight)
+    with pytest.raises(RuntimeError, match=r"Leave penalty\(\) out"):
+        optimizer.step()
+    optimizer.zero_grad(), (3 * weight).backward()
+    torch.autograd.grad(ewc.penalty(), weight)  # Merely looking at it is fine.
+    weight.grad.clamp_(-1, 1), optimizer.step()
+    assert weight == 0.75
+
+
+def test_a_copied_optimizer_can_be_attached_again():
+    _, ewc, optimizer = one_weight()
+    twin, copied = copy.deepcopy((ewc, optimizer))
+    twin.attach(copied, proximal=False), copied.step()
+    assert twin.model[0] == 0.875
+
+    model, copied = copy.deepcopy((ewc.model, optimizer))
+    (fresh := EWC(model, 1.0)).load_state_dict(ewc.state_dict())
+    with pytest.warns(UserWarning, match="takes the place"):
+        fresh.attach(copied, proximal=False)
+    copied.step()
+    assert model[0] == 0.875
+
+
 def test_without_attach_the_penalty_may_be_accumulated_over_batches():
     weight, ewc, optimizer = one_weight(attach=False)
     for _ in range(4):

@@ -81,6 +81,48 @@ def test_a_replaced_layer_gets_the_statistics():
     assert is_held(model) and torch.equal(model[0].running_var, old.running_var) and old.training
 
 
+def test_a_replacement_that_shares_the_buffers_does_not_move_them():
+    model, ewc = consolidated()
+    anchored = model[0].running_mean.clone()
+    nn.SyncBatchNorm.convert_sync_batchnorm(model).train()(NEW)
+    ewc.penalty()
+    assert is_held(model) and torch.equal(model[0].running_mean, anchored)
+
+
+def test_update_bn_leaves_them():
+    model, ewc = consolidated()
+    anchored = model[0].running_mean.clone()
+    with pytest.warns(UserWarning, match="not reset"):
+        optim.swa_utils.update_bn([NEW], model)
+    assert torch.equal(model[0].running_mean, anchored)
+    ewc.reset(), optim.swa_utils.update_bn([NEW], model)
+    torch.testing.assert_close(model[0].running_mean, NEW.mean((0, 2)))
+
+
+def test_modes_that_are_put_back_by_hand_as_lightning_does():
+    def validate(then=lambda: None):
+        modes = {module: module.training for module in model.modules()}
+        model.eval(), then()
+        for module, mode in modes.items():
+            module.training = mode
+
+    ewc = EWC(model := network(), 1.0)
+    anchored = model[0].running_mean.clone()
+    validate(lambda: ewc.consolidate([OLD]))
+    ewc.attach(optimizer := optim.SGD(model.parameters(), 0.0))
+    step(optimizer, model(NEW).sum())
+    assert not model[0].training and torch.equal(model[0].running_mean, anchored)
+    validate(), model[1].eval(), ewc.reset()
+    assert model[0].training and not model[1].training
+
+
+def test_a_removed_handle_does_not_keep_them_held():
+    model, ewc = consolidated()
+    (handle := ewc.attach(optim.Adam(model.parameters()))).remove()
+    del ewc
+    assert handle and not is_held(model)
+
+
 @pytest.mark.parametrize("clone", [copy.deepcopy, lambda x: pickle.loads(pickle.dumps(x))])
 def test_a_copy_is_held_only_together_with_its_penalty(clone):
     model, ewc = consolidated()

@@ -154,6 +154,16 @@ def test_a_weight_that_starts_training_with_no_fisher_is_named_once(kind, resume
     assert ["the weight '0.weight'," in str(warning.message) for warning in caught] == [True]
 
 
+def test_the_active_head_may_be_switched():
+    model = nn.ModuleDict({"heads": nn.ModuleList([layer(), layer()])})
+    model["active"] = model["heads"][0]
+    ewc = EWC(model, 2.0)
+    ewc.consolidate(fisher={name: torch.ones_like(p) for name, p in model.named_parameters()})
+    model["active"] = model["heads"][1]
+    model["heads"][0].weight.data += 1
+    assert ewc.penalty().item() == pytest.approx(4)
+
+
 def test_a_new_adapter_and_a_quantised_layer_are_named():
     peft, model = pytest.importorskip("peft"), nn.Sequential(layer(), layer(), layer())
     ewc = EWC(model, 1.0)

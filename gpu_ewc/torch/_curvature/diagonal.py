@@ -105,8 +105,7 @@ class Diagonal:
     # ---- Its value
 
     def _fisher(self, name: str) -> Tensor:
-        fisher = self.quadratic.fisher
-        return fisher.arrays[fisher.structure.places[name]]  # type: ignore[no-any-return]
+        return self.quadratic.fisher.named(name)  # type: ignore[no-any-return]
 
     def matters(self, name: str) -> bool:
         if name not in self._matters:

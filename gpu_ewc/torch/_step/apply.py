@@ -34,7 +34,7 @@ class Penalty(Protocol):
         """Let the ledger hear of every `zero_grad`."""
 
 
-def _trained(terms: Terms, params: Iterable[Tensor]) -> list[Tensor]:
+def _trained(terms: Terms, ledger: Ledger, params: Iterable[Tensor]) -> list[Tensor]:
     """Those that the penalty pulls on. Each then has a gradient that a kernel can change."""
     found, frozen, covered = list[Tensor](), list[Tensor](), terms.covered
     for parameter in params:
@@ -44,6 +44,7 @@ def _trained(terms: Terms, params: Iterable[Tensor]) -> list[Tensor]:
         if gradient is None:
             if not (parameter.requires_grad and terms.matters(name)):
                 continue
+            ledger.forget([parameter])
             parameter.grad = torch.zeros_like(parameter)
         elif gradient.layout is not torch.strided:
             raise TypeError(
@@ -75,14 +76,15 @@ class Work(NamedTuple):
     in_loss: bool
 
     @classmethod
-    def of(cls, penalty: Penalty, groups: Sequence[Group]) -> "Work | None":
+    def of(cls, penalty: Penalty, groups: Sequence[Group], in_step: bool = True) -> "Work | None":
         if (terms := penalty.terms()) is None:
             return None
         ledger, fresh, undamped, in_loss = penalty.ledger, [], [], False
         for group in groups:
-            lacking, served = _trained(terms, group.params), []
+            ledger.refuse_assigned(group.params, terms.covered)
+            lacking, served = _trained(terms, ledger, group.params), []
             if ledger.entries:
-                entries = [(p, ledger.holding(p, terms.covered[id(p)])) for p in lacking]
+                entries = [(p, ledger.holding(p, terms.covered[id(p)], in_step)) for p in lacking]
                 lacking = [p for p, entry in entries if entry is None]
                 served = [entry for _, entry in entries if entry]
             for entry in served:

@@ -15,7 +15,7 @@ from torch.optim import Optimizer
 from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch._step import apply
 from gpu_ewc.torch._step.apply import Penalty, Work
-from gpu_ewc.torch._step.ledger import Source, parameters_of
+from gpu_ewc.torch._step.ledger import Source
 from gpu_ewc.torch._step.terms import Step, groups_of, note_rates
 
 _GUARDS: "weakref.WeakValueDictionary[int, Guard]" = weakref.WeakValueDictionary()
@@ -44,6 +44,10 @@ def optimizers_of(penalty: Penalty) -> list[Optimizer]:
     return [optimizer for optimizer in found if optimizer is not None]
 
 
+def _is_shared(penalty: Penalty) -> bool:
+    return len(_GUARDS) > 1 and len(optimizers_of(penalty)) > 1
+
+
 def _steps_within_steps(kind: type) -> bool:
     """Whether `step` may call an inherited one, for which PyTorch runs the hooks again."""
     return len({inspect.unwrap(vars(c)["step"]) for c in kind.__mro__ if "step" in vars(c)}) > 2
@@ -54,6 +58,8 @@ class Guard:
 
     def __init__(self, optimizer: Optimizer, links: list[Link]) -> None:
         self.optimizer, self.links = weakref.ref(optimizer), links
+        #: By id, the penalties that `attach` has given a handle for. A copy's links have none.
+        self.handled: set[int] = set()
         self._nests = _steps_within_steps(type(optimizer))
         _GUARDS[next(_SERIAL)] = self
 
@@ -89,6 +95,8 @@ class Guard:
     def before_step(self, optimizer: Optimizer, args: Any, kwargs: dict[str, Any]) -> Any:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.before_step)(optimizer, args, kwargs)
+        for link in self.links:
+            link.penalty.ledger.begin_step(optimizer)
         links = [link for link in self.links if not link.fused]
         closure: Callable[[], Any] | None = kwargs.get("closure", (*args, None)[1])
         if not links:
@@ -113,7 +121,7 @@ class Guard:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.after_step)(optimizer)  # type: ignore[no-any-return]
         for link in self.links:
-            link.penalty.ledger.end_step(parameters_of(optimizer))
+            link.penalty.ledger.end_step(optimizer, _is_shared(link.penalty))
         return None
 
 
@@ -140,7 +148,7 @@ def _protect(optimizer: Optimizer, links: list[Link], watched: bool) -> list[Pen
         if work := Work.of(link.penalty, groups_of(optimizer, link.proximal)):
             works.append(work)
             damped += [work] * link.proximal
-            watched |= len(_GUARDS) > 1 and len(optimizers_of(link.penalty)) > 1
+            watched |= _is_shared(link.penalty)
     scaling = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     alone, jobs = len(works) == 1, []
     for work in sorted(works, key=lambda work: not work.terms.learns):
@@ -166,12 +174,15 @@ class Attachment:
     """
 
     def __init__(self, guard: Guard, link: Link) -> None:
-        self._guard, self._link, self.proximal = guard, link, link.proximal
+        self._guard, self.proximal = guard, link.proximal
+        self._link: Link | None = link
+        guard.handled.add(id(link.penalty))
 
     def remove(self) -> None:
         """Stop protecting this optimizer's steps. The fused `AdamW` keeps its own `ewc`."""
         links = self._guard.links
         links[:] = [link for link in links if link is not self._link or link.fused]
+        self._link = None
 
     def __enter__(self) -> "Attachment":
         return self

@@ -2,12 +2,13 @@
 
 A gradient gains it from `add_gradient`, from the penalty's own backward pass or from a step, and
 loses it when the step ends or the gradient is cleared. Clipping or accumulating loses nothing.
+Version counts miss fused optimizers and whatever goes through `.data`, so values are read as well.
 """
 
 import enum
 import functools
 import weakref
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -37,6 +38,8 @@ class Entry:
         self.arriving = source is Source.BACKWARD
         #: Whether autograd.grad has made another gradient since, which might replace this one.
         self.in_doubt = False
+        #: Whether a step has used the gradient, which another optimizer may yet use as it is.
+        self.spent = False
         self.look(None if self.arriving else parameter.grad)
 
     def look(self, gradient: Tensor | None) -> None:
@@ -60,11 +63,14 @@ class Entry:
         return now is None or now is not self._gradient[0]() or version(now) != self._gradient[1]
 
     @property
-    def zeroed(self) -> bool:
-        """This waits for the device, unless the gradient is known to be as it was."""
-        if self._gradient is not None and not self.touched:
-            return False
-        return self.parameter.grad is None or not local(self.parameter.grad).any()
+    def lapsed(self) -> bool:
+        """Whether it has changed in a way that we cannot follow."""
+        return self.touched if self.spent else not self.watched and (self.stepped or self.touched)
+
+
+def _cleared(parameter: Tensor) -> bool:
+    """This waits for the device."""
+    return parameter.grad is None or not local(parameter.grad).any()
 
 
 class _ZeroGrad(Override):
@@ -102,6 +108,12 @@ class Ledger:
         self._entries: dict[int, Entry] = {}  # by the parameter's id
         # What the current step has done. Entries are made of it only if that step never ends.
         self._in_step: list[tuple[list[Tensor], list[Any], list[int], float, bool]] = []
+        # The parameters for which autograd.grad has returned the penalty's gradient, each with
+        # the gradient that it had then, if any.
+        self._returned: dict[int, Tensor | None] = {}
+        # Whether a gradient was cleared without our hearing of it, as others may then have been.
+        self._missed_a_clearing = False
+        self._spenders: set[int] = set()  # the optimizers that have left spent entries, by id
         self._hooks: dict[int, tuple[Tensor, RemovableHandle]] = {}
         weakref.finalize(self, _remove_hooks, self._hooks, ())
 
@@ -117,17 +129,36 @@ class Ledger:
                     self._entries[id(p)] = Entry(p, Source.STEP, sign, damped, False)
         return self._entries
 
-    def end_step(self, params: Iterable[Tensor]) -> None:
-        self._in_step.clear()
-        self.forget(params)
+    def begin_step(self, optimizer: Any) -> None:
+        """Whichever optimizer steps a second time has new gradients, seen or not."""
+        if id(optimizer) in self._spenders:
+            self._spenders.clear()
+            self._entries = {key: entry for key, entry in self._entries.items() if not entry.spent}
 
-    def holding(self, parameter: Tensor, name: str) -> Entry | None:
-        """The entry of this parameter, if its gradient still holds the penalty's."""
+    def end_step(self, optimizer: Any, shared: bool) -> None:
+        """With `shared`, the penalty has other optimizers, which may step on the same gradients."""
+        self._in_step.clear()
+        self._missed_a_clearing = False
+        if not shared:
+            return self.forget(parameters_of(optimizer))
+        self._spenders.add(id(optimizer))
+        for parameter in parameters_of(optimizer):
+            if entry := self._entries.get(id(parameter)):
+                entry.spent = True
+                entry.look(parameter.grad)
+        return None
+
+    def holding(self, parameter: Tensor, name: str, in_step: bool = False) -> Entry | None:
+        """The entry of this parameter, if its gradient still holds the penalty's.
+
+        Within a step, the gradient is read only if there is a reason to doubt it.
+        """
         entry = self.entries.get(id(parameter))
-        if entry is None or parameter.grad is None:
+        if entry is None or parameter.grad is None or entry.lapsed:
             return None
-        if not entry.watched:
-            return None if entry.stepped or entry.touched else entry
+        trusted = in_step and entry.watched and not (entry.spent or self._missed_a_clearing)
+        if not trusted and _cleared(parameter):
+            return None
         if entry.replaced and entry.stepped:  # by an optimizer that is not attached
             return None
         if entry.replaced and entry.in_doubt:
@@ -151,10 +182,35 @@ class Ledger:
             self._in_step.append((params, gradients, list(map(version, gradients)), sign, damped))
             return
         for parameter in params:
-            self.entries[key := id(parameter)] = Entry(parameter, source, sign, damped, watched)
-            if key not in self._hooks and parameter.requires_grad:
-                hook = unserializable_hook(functools.partial(_on_gradient, weakref.ref(self), key))
-                self._hooks[key] = parameter, parameter.register_hook(hook)
+            self.entries[id(parameter)] = Entry(parameter, source, sign, damped, watched)
+            self._listen(parameter)
+
+    def _listen(self, parameter: Tensor) -> None:
+        if (key := id(parameter)) not in self._hooks and parameter.requires_grad:
+            hook = unserializable_hook(functools.partial(_on_gradient, weakref.ref(self), key))
+            self._hooks[key] = parameter, parameter.register_hook(hook)
+
+    def note_returned(self, params: Iterable[Tensor]) -> None:
+        """autograd.grad is returning the penalty's gradient, and the caller may assign that."""
+        for parameter in params:
+            self._returned[id(parameter)] = None if _cleared(parameter) else parameter.grad
+            self._listen(parameter)
+
+    def refuse_assigned(self, params: Iterable[Tensor], names: Mapping[int, str]) -> None:
+        for parameter in params if self._returned else ():
+            before = self._returned.get(key := id(parameter), parameter.grad)
+            if before is not parameter.grad and not _cleared(parameter):
+                raise RuntimeError(
+                    f"The gradient of {names[key]} was assigned after torch.autograd.grad had gone "
+                    "through penalty(), so it may or may not hold the penalty's. Leave penalty() "
+                    "out of that call, since attach adds it, or else remove the attachment."
+                )
+            self._returned.pop(key, None)
+
+    def trust(self, keys: Iterable[int]) -> None:
+        """We now hear of what happens to the gradients of the parameters with these ids."""
+        for entry in filter(None, map(self.entries.get, keys)):
+            entry.watched |= not entry.lapsed
 
     def watch(self, owners: Iterable[Any]) -> None:
         """Hear of `zero_grad` on these modules and optimizers."""
@@ -163,13 +219,20 @@ class Ledger:
 
     def before_accumulation(self, key: int) -> None:
         """Autograd has a new gradient for this parameter, and has not touched `.grad` yet."""
-        if (entry := self.entries.get(key)) is None:
+        if (entry := self.entries.get(key)) is None and key not in self._returned:
+            return
+        if accumulates := will_accumulate(get_gradient_edge(self._hooks[key][0]).node):
+            self._returned.pop(key, None)
+        if entry is None:
             return
         if entry.arriving:
             entry.arriving = False
-        elif (not entry.watched and (entry.stepped or entry.touched)) or entry.zeroed:
+        elif entry.spent or entry.lapsed or not (entry.watched or accumulates):
             del self.entries[key]
-        elif will_accumulate(get_gradient_edge(entry.parameter).node):
+        elif _cleared(entry.parameter):
+            del self.entries[key]
+            self._missed_a_clearing = True
+        elif accumulates:
             entry.look(None)
         else:
             entry.look(entry.parameter.grad)
@@ -183,4 +246,5 @@ class Ledger:
         """Let go of every other parameter, as the model has."""
         keys = set(map(id, params))
         self._entries = {key: entry for key, entry in self.entries.items() if key in keys}
+        self._returned = {key: x for key, x in self._returned.items() if key in keys}
         _remove_hooks(self._hooks, keys)

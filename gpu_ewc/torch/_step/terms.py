@@ -29,6 +29,12 @@ class Group(NamedTuple):
     #: False where the gradients hold the penalty's already, and only the damping is left.
     pulls: bool = True
 
+    def scalars(self, strength: float, proximal: bool, scale: float = 1.0) -> tuple[float, ...]:
+        """The numbers of the penalty's formula, for gradients that carry this loss scale."""
+        if not proximal:
+            return (self.sign * scale * strength,)
+        return self.sign * scale, strength * self.pulls, self.rate * strength, self.decay
+
     def undamped(self) -> "Group":
         return Group(self.params, self.sign)
 
@@ -99,12 +105,9 @@ def redamping(terms: Quadratic, group: Group, strength: float) -> list[Job]:
 def diagonal_jobs(terms: Quadratic, group: Group, step: Step) -> list[Job]:
     """The step of a group whose parameters are those of `terms`, in their order."""
     columns, strength = (locals_of(group.params), group.gradients()), step.strength
-    if not group.rate:
-        add, scalars = terms[formulas.add_gradient], (group.sign * strength,)
-        return [functools.partial(add.run, add.bind(columns), scalars, step.scale)]
-    damp = terms[formulas.add_proximal]
-    four = group.sign, strength * group.pulls, group.rate * strength, group.decay
-    job = functools.partial(damp.run, damp.bind(columns), four, step.scale)
+    add = terms[formulas.add_proximal if group.rate else formulas.add_gradient]
+    scalars = group.scalars(strength, bool(group.rate))
+    job = functools.partial(add.run, add.bind(columns), scalars, step.scale)
     return [job, *redamping(terms, group, strength)]
 
 
