@@ -13,6 +13,9 @@ class Reading(NamedTuple):
 CLASSES = Reading("softmax logits, classes last", "Categorical(logits={})")
 CHANNELS = Reading("softmax logits, classes on axis 1", "Categorical(logits={}.movedim(1, -1))")
 PROBABILITIES = Reading("probabilities of one class out of several", "Categorical(probs={})")
+CHANNEL_PROBABILITIES = Reading(
+    "probabilities of one class out of those on axis 1", "Categorical(probs={}.movedim(1, -1))"
+)
 BINARY = Reading("logits of independent yes-or-no answers", "Bernoulli(logits={})")
 BINARY_PROBABILITIES = Reading("probabilities of yes-or-no answers", "Bernoulli(probs={})")
 REGRESSION = Reading("a regression under squared error", "Normal({}, 1.0)")

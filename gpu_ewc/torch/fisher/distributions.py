@@ -35,11 +35,8 @@ class Prediction:
                 "distribution must return a torch.distributions.Distribution, "
                 f"not {type(distribution).__name__}."
             )
-        self._family, self._name, self.draws = (
-            _family(distribution),
-            type(distribution).__name__,
-            draws,
-        )
+        self._family, self._name = _family(distribution), type(distribution).__name__
+        self.draws, self.axes = draws, len(getattr(distribution, "batch_shape", ()))
         if isinstance(distribution, Distribution) and not distribution.batch_shape:
             raise ValueError(
                 f"The {self._name} has no batch axis, but its first must be that of the samples."
@@ -51,7 +48,7 @@ class Prediction:
             self.output = self._family.logits
         else:
             if self.draws is None:
-                self.draws = sample(distribution)
+                self.draws = sample(distribution).detach()
             values = distribution.log_prob(self.draws)
             self.output = values.flatten(1).sum(1) if values.ndim > 1 else values
 

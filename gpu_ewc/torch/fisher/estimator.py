@@ -182,7 +182,8 @@ class Estimator:
                 try:
                     self._add(batch, room)
                 except NestedGradientError:  # Taps would hide the second-order terms.
-                    self._watcher = Watcher({})
+                    touched, self._watcher = self.touched, Watcher({})
+                    self._watcher.touched = touched
                     self._add(batch, room)
                 if self.samples == most:
                     return
@@ -199,13 +200,15 @@ class Estimator:
             # Only a function that runs the model again in its backward pass needs `backward`.
             reentrant = graph.opaque and (watcher.calls > calls or not watcher.shapes)
         output = output.detach()
-        if self._can_split is None and len(output) > 1:
+        # Only the per-sample route has any use for parts of a batch that is the user's business.
+        cut = (slow or not objective.custom) and objective.may_cut(batch, output, not graph.steady)
+        if cut and self._can_split is None and len(output) > 1:
             self._can_split = self._independence.can_split(batch, output)
-        elif self._can_split is None and not self._checked_one:
+        elif cut and self._can_split is None and not self._checked_one:
             self._checked_one = not self._independence.can_split(batch, output)
         if slow:
             names = [name for name in self._parameters if name in slow]
-            self._add_slow(batch, output, count, directions, names, reentrant)
+            self._add_slow(batch, output, count, directions, names, reentrant, bool(cut))
         self.samples += count
         self.kinds.add(directions.kind)
 
@@ -219,7 +222,7 @@ class Estimator:
         # A proof carries over to the same graph with no more rows, and the same coincidences.
         rows = [n for shape in watcher.shapes for n in shape]
         kind = graph.structure, samples, tuple((n == 1, n == samples) for n in rows)
-        proof = self._proofs.get(kind)
+        proof = self._proofs.get(kind) if graph.steady else None
         if proof and all(map(int.__le__, rows, proof.rows)):
             backward.placements = proof.placements
         elif samples > 1 or graph.opaque:
@@ -262,13 +265,14 @@ class Estimator:
         directions: Directions,
         names: list[str],
         reentrant: bool,
+        cut: bool,
     ) -> None:
         """Plain autograd on each sample: alone if it can be, or else as one row of the batch."""
         objective, inputs = self._objective, [self._parameters[name] for name in names]
         whole = None
         for i in range(count):
             if whole is None:
-                output = self._alone(batch, together, i) if self._can_split else None
+                output = self._alone(batch, together, i) if cut and self._can_split else None
                 if output is None:
                     whole = objective.checked(batch)
             for k in range(directions.passes):
@@ -288,7 +292,7 @@ class Estimator:
         try:
             output = self._objective.forward(self._objective.take(batch, [i]))
             output = output.view(1, *together.shape[1:])
-        except (RuntimeError, IndexError, ValueError):  # Some models cannot run one sample.
+        except Exception:  # Some models cannot run one sample.
             return None
         self._can_split = self._independence.confirm(output, batch, together, [i])
         return output if self._can_split else None

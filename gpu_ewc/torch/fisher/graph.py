@@ -34,18 +34,35 @@ _BY_ARGUMENTS = set(_WITH_AXES.split())
 _MASKING = {"Div", "MaskedFill", "Mul", "Where"}
 
 
+def _crosses_samples(node: Any, name: str, samples: int) -> bool:
+    """For an operation with axes: whether it may work along that of the samples.
+
+    The data may then choose between its result and the rows as they were, as `where` does.
+    """
+    if name in ("Cat", "Stack", "Permute", "Transpose"):
+        return False
+    shape = list(compat.output_shape(node))
+    if name == "Flip":
+        (axes,) = compat.saved_arguments(node)
+        return any(shape[axis if axis < 2**63 else axis - 2**64] == samples for axis in axes)
+    return list(compat.output_shape(node.next_functions[0][0])).count(samples) > shape.count(
+        samples
+    )
+
+
 def _keeps_rows(node: Any, name: str, samples: int) -> bool:
-    """For an operation that is in neither of the first two lists."""
+    """For an operation that is in neither of the first two lists, and is not a tapped layer."""
     if isinstance(node, BackwardCFunction):
         return False
-    if name in ("Mm", "Addmm"):  # Rows that are on the right would be mixed by the left.
-        return node.next_functions[-1][0] is None
     shape = list(compat.output_shape(node))
+    rows_lead = bool(shape) and shape[0] % samples == 0 and shape[-1] != samples
+    if name in ("Mm", "Addmm"):  # Rows that are on the right would be mixed by the left.
+        return rows_lead and node.next_functions[-1][0] is None
     if name in ("Bmm", "Baddbmm") or name.startswith("ScaledDotProduct"):
         return shape[0] % samples == 0  # Each of their matrices is one sample's.
     if name == "Gather":
-        return 0 < compat.saved_axis(node) == len(shape) - 1
-    return name in _MASKING and shape[:-1].count(samples) < 2
+        return rows_lead and 0 < compat.saved_axis(node) == len(shape) - 1
+    return name in _MASKING and shape.count(samples) < 2
 
 
 class Graph(NamedTuple):
@@ -65,6 +82,7 @@ class Graph(NamedTuple):
         nodes: list[Any] = [output.grad_fn]
         numbers, structure, samples = {None: -1, nodes[0]: 0}, list[Any](), len(output)
         leaves, regrouped, steady, opaque = set(), set(), True, False
+        layers = set()  # the nodes that make up tapped linear layers
         for node in nodes:
             name = compat.operation(node)
             edges: Any = getattr(node, "next_functions", ())
@@ -74,13 +92,20 @@ class Graph(NamedTuple):
                     numbers[parent] = len(nodes)
                     nodes.append(parent)
                 structure += numbers[parent], slot
+            if getattr(getattr(node, "tapped", None), "rule", None) == "linear" or (
+                node in layers and name in ("View", "UnsafeView", "Add")
+            ):
+                layers.add(edges[0][0])
             if name == compat.LEAF_NODE:
                 leaves.add(id(node.variable))
             elif name in _BY_ARGUMENTS:
                 structure.append(compat.saved_arguments(node))
+                steady = steady and not _crosses_samples(node, name, samples)
             elif name.endswith("View") and hasattr(edges[0][0], "tapped"):
                 if samples in compat.output_shape(node)[:-1]:
                     regrouped.add(id(edges[0][0].tapped))
+            elif name in ("Mm", "Addmm") and node in layers:
+                steady = steady and edges[-1][0] is None
             elif name not in _FIXED:
                 opaque |= isinstance(node, BackwardCFunction)
                 steady = steady and _keeps_rows(node, name, samples)

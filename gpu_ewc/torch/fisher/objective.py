@@ -39,6 +39,15 @@ class Objective(abc.ABC):
         """One of those in the form that the other methods take."""
         return batch
 
+    def may_cut(self, batch: Any, output: Tensor, moves_rows: bool) -> bool:
+        """Whether it is safe to try `take`. An index that is out of range is fatal on a GPU."""
+        if batches.size_of(batch) != len(output):
+            return False
+        if output.is_cpu:
+            return True
+        indexed = moves_rows and batches.may_index_rows(batch, len(output))
+        return batches.has_only_rows(batch) and not indexed
+
     def take(self, batch: Any, rows: list[int]) -> Any:
         """A guess at these samples alone, which the caller has to confirm."""
         return batches.take(batch, rows)
@@ -74,12 +83,15 @@ class OfLogits(Objective):
         super().__init__(model, kind, generator)
         self._reader, self._first = Reader(model, self._fresh), True
 
+    def may_cut(self, batch: Example, output: Tensor, moves_rows: bool) -> bool:
+        return True
+
     def split(self, batch: Any, most: int | None) -> list[Any]:
         if (size := batches.size_of(batch)) == 0:
             return []
         if most and size and size > most and batches.has_only_rows(batch):
             batch = batches.take(batch, list(range(most)))
-        return unpacked(batch, most)
+        return unpacked(batch, most, self._reader.takes_mask)
 
     def read(self, batch: Any) -> Example:
         return self._reader.read(batch)
@@ -145,9 +157,13 @@ class OfDistribution(Objective):
         super().__init__(model, kind, generator)
         self._distribution = distribution
         self._latest: Prediction | None = None
+        self._axes = 0  # the most that a batch's distribution has had
 
     def read(self, batch: Any) -> _Drawn:
         return _Drawn(batch)
+
+    def may_cut(self, batch: _Drawn, output: Tensor, moves_rows: bool) -> bool:
+        return super().may_cut(batch.batch, output, moves_rows)
 
     def take(self, batch: _Drawn, rows: list[int]) -> _Drawn:
         return _Drawn(
@@ -170,5 +186,12 @@ class OfDistribution(Objective):
 
     def directions(self, batch: _Drawn, output: Tensor) -> Directions:
         assert self._latest
+        axes = self._latest.axes
+        if axes < self._axes and len(output) > 1 and batches.size_of(batch.batch) == 1:
+            raise ValueError(
+                f"The batch has one sample, but its distribution has {len(output)}, and fewer axes "
+                "than earlier ones. Look for a squeeze() that removes the axis of the samples."
+            )
+        self._axes = max(self._axes, axes)
         directions, self._latest = self._latest.directions(self._kind, self._generator), None
         return directions

@@ -11,6 +11,7 @@ from gpu_ewc.torch.fisher.reader import Reader
 
 # Nodes that leave the last axis what it was, if they leave its length.
 _KEEPS_LAST_AXIS = "View UnsafeView ReshapeAlias ToCopy Clone Add Mul Div Tanh LogSoftmax Slice"
+_REARRANGES = "View UnsafeView ReshapeAlias ToCopy Clone Squeeze Unsqueeze Permute Transpose Select"
 
 
 def as_logits(
@@ -23,9 +24,8 @@ def as_logits(
         return advice.refusal(cause, *((reading, reader.output_code) for reading in readings))
 
     if first and _is_squashed(output):
-        sums_to_one = bool(((output.detach().sum(-1) - 1).abs() < 1e-2).all()) and len(shape) > 1
-        reading = advice.PROBABILITIES if sums_to_one else advice.BINARY_PROBABILITIES
-        raise refusal("The model returns probabilities, where logits were expected.", reading)
+        cause = "The model returns probabilities, where logits were expected."
+        raise refusal(cause, *_readings_of_probabilities(output))
     if len(shape) < 2 or shape[-1] == 1:
         cause = f"The output has shape {shape}, with one value for each sample."
         raise refusal(cause, advice.BINARY, advice.REGRESSION)
@@ -56,8 +56,24 @@ def _is_one_hot(labels: Tensor) -> bool:
     return bool(((labels == 0) | (labels == 1)).all() & (labels.sum(-1) == 1).all())
 
 
+def _last_operation(output: Tensor) -> str:
+    """The last one that did more than rearrange or copy values."""
+    node: Any = output.grad_fn
+    while compat.operation(node) in _REARRANGES.split():
+        node = node.next_functions[0][0]
+    return compat.operation(node)
+
+
+def _readings_of_probabilities(output: Tensor) -> list[advice.Reading]:
+    axes = {1: advice.CHANNEL_PROBABILITIES, output.ndim - 1: advice.PROBABILITIES}
+    if output.ndim < 2 or _last_operation(output) == "Sigmoid":
+        axes = {}
+    found = [x for axis, x in axes.items() if ((output.detach().sum(axis) - 1).abs() < 1e-2).all()]
+    return found or [advice.BINARY_PROBABILITIES]
+
+
 def _is_squashed(output: Tensor) -> bool:
-    if type(output.grad_fn).__name__.startswith(("Softmax", "Sigmoid")):
+    if _last_operation(output) in ("Softmax", "Sigmoid"):
         return True
     rows = output.detach().reshape(-1, output.shape[-1])[:64].float()
     return len(rows) > 2 and bool((rows >= 0).all() & ((rows.sum(1) - 1).abs() < 1e-2).all())

@@ -20,7 +20,8 @@ def _documents(positions: Tensor, mask: Any, labels: Any) -> list[tuple[int, int
     found, packed = [], False
     for row, columns in enumerate(torch.stack([positions, real, counted], 2).tolist()):
         own = [(t, position) for t, (position, is_real, _) in enumerate(columns) if is_real]
-        starts = [t for t, position in own if position == own[0][1]]
+        lowest = min((position for _, position in own), default=0)
+        starts = [t for t, position in own if position == lowest or t == own[0][0]]
         packed |= len(starts) > 1
         for start, end in zip(starts, [*starts[1:], own[-1][0] + 1] if own else ()):
             # A collator that pads a packed row does so with single tokens that have no label.
@@ -29,8 +30,17 @@ def _documents(positions: Tensor, mask: Any, labels: Any) -> list[tuple[int, int
     return found if packed else None
 
 
-def unpacked(batch: Any, most: int | None) -> list[Any]:
-    """Batches of the first `most` documents, if `position_ids` shows that rows hold several."""
+def unpacked(batch: Any, most: int | None, pad: bool) -> list[Any]:
+    """Batches of the first `most` documents, if `position_ids` shows that rows hold several.
+
+    Documents of different lengths share a batch only if the model can be told of the `pad`.
+    """
+    if isinstance(batch, list | tuple) and batch and isinstance(batch[0], Mapping):
+        inputs = {**batch[0], "labels": batch[1]} if len(batch) > 1 else batch[0]
+        parts = unpacked(inputs, most, pad)
+        if len(parts) == 1 and parts[0] is inputs:
+            return [batch]
+        return [(part, part.pop("labels")) for part in parts] if len(batch) > 1 else parts
     positions = batch.get("position_ids") if isinstance(batch, Mapping) else None
     if not isinstance(positions, Tensor) or positions.ndim != 2:
         return [batch]
@@ -42,7 +52,8 @@ def unpacked(batch: Any, most: int | None) -> list[Any]:
         return [batch]
     fields = {name: x for name, x in batch.items() if not name.startswith(_OF_PACKING)}
     tensors = {name: x for name, x in fields.items() if isinstance(x, Tensor) and x.ndim}
-    if "input_ids" in tensors and tensors["input_ids"].shape != positions.shape:
+    ids = tensors.get("input_ids", tensors.get("inputs_embeds", positions))
+    if ids.shape[:2] != positions.shape:
         return [batch]  # One row of positions serves all, as in a model with blocks of its own.
     if labels is not None and not per_token:
         raise ValueError(
@@ -52,10 +63,10 @@ def unpacked(batch: Any, most: int | None) -> list[Any]:
     if any(x.shape[:2] != positions.shape for x in tensors.values()):
         return [_padded(fields, documents)]  # Images go with their tokens by order.
     groups: list[list[tuple[int, int, int]]] = []
-    tokens = 0
+    tokens, waste = 0, _WASTE if pad else 1
     for document in sorted(documents[:most], key=lambda document: -document[2]):
         tokens += document[2]
-        if not groups or groups[-1][0][2] * (len(groups[-1]) + 1) > _WASTE * tokens:
+        if not groups or groups[-1][0][2] * (len(groups[-1]) + 1) > waste * tokens:
             groups.append([])
             tokens = document[2]
         groups[-1].append(document)

@@ -64,6 +64,7 @@ class Reader:
         self._problem = getattr(config, "problem_type", None)
         self._names, takes_any = _arguments(self._base)
         self._open = takes_any and not self.is_hugging_face
+        self.takes_mask = "attention_mask" in self._names
         self._padding = Padding(
             self.forward, "position_ids" in self._names, getattr(config, "pad_token_id", None)
         )
@@ -160,8 +161,11 @@ class Reader:
             )
         spare = self._names[max(1, len(example.args)) :]
         if spare and not isinstance(batch[0], Mapping):
-            without = self._tried(example)
-            extras = ", ".join(f"batch[{i}]" for i in range(2, min(len(batch), 2 + len(spare))))
+            without, places = self._tried(example), range(2, min(len(batch), 2 + len(spare)))
+            args = *(example.args or example.kwargs.values()), *(batch[i] for i in places)
+            with contextlib.suppress(Exception), torch.no_grad():  # This finds the logits.
+                self.forward(Example(args, {}, None, None))
+            extras = ", ".join(f"batch[{i}]" for i in places)
             choices = [f"model({self._arguments_code}, {extras}){self._logits_code}"]
             with contextlib.suppress(TypeError):
                 inspect.signature(self._base.forward).bind(*example.args, **example.kwargs)

@@ -6,7 +6,7 @@ parameter in the graph, where it is found and sent down the per-sample route.
 
 import contextlib
 from collections import Counter
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
@@ -16,6 +16,15 @@ from torch.nn import functional
 from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch.fisher import rules
 from gpu_ewc.torch.fisher.rules import Maker, Site, Use
+
+_READS_VALUES = {
+    getattr(Tensor, name)
+    for name in ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__")
+}
+
+
+def _items(value: Any) -> Sequence[Any]:
+    return value if isinstance(value, list | tuple) else (value,)
 
 
 class Tapped(NamedTuple):
@@ -70,7 +79,7 @@ class Watcher:
         #: Of the latest forward pass: the taps on each parameter, and the shapes of their rows.
         self.counts: Counter[str] = Counter()
         self.shapes: list[tuple[int, ...]] = []
-        #: Of all passes: the dtypes of the taps' outputs, and the parameters in untapped calls.
+        #: Of all passes: the dtypes of the taps' outputs, and the parameters that were read.
         self.dtypes: set[torch.dtype] = set()
         self.touched: set[str] = set()
         self.calls = 0
@@ -120,8 +129,9 @@ class Watcher:
             if sum(id(arg) in taken for arg in (*args, *kwargs.values())) == len(site.weights):
                 return self._tap(function, args, kwargs, site, taken)
         result = function(*args, **kwargs)
-        if isinstance(result, Tensor):
-            self.touched.update(found.name for arg in args if (found := self._watched(arg)))
+        if function in _READS_VALUES or any(isinstance(x, Tensor) for x in _items(result)):
+            given = (x for arg in (*args, *kwargs.values()) for x in _items(arg))
+            self.touched.update(found.name for x in given if (found := self._watched(x)))
         use = self._watched(args[0]) if args and type(result) is Tensor else None
         use = use and rules.derived(function, args, use, result)
         return self._standing_for(use, result) if use else result
@@ -138,6 +148,7 @@ class Watcher:
         self.dtypes.add(output.dtype)
         tapped = Tapped(site.rule, [(use.name, maker) for use, maker in uses], rows)
         self.counts.update(name for name, _ in tapped.makers)
+        self.touched.update(name for name, _ in tapped.makers)
         self.shapes.append(tuple(output.shape[axis] for axis in rows))
         saved = None if site.saved is None else site.saved.detach()
         if saved is not None and site.rule in ("linear", "convolution"):
