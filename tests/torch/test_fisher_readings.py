@@ -211,6 +211,14 @@ def test_a_packed_row_may_start_within_a_document():
     assert_matches(diagonal_fisher(model, [batch], kind="empirical"), loop(model, samples))
 
 
+@pytest.mark.parametrize("positions", [[0, 0, 0], [0, 1, 2]])
+def test_the_padding_of_a_packed_row_is_not_a_sample(positions):
+    model, (documents, samples) = llama(), documents_of(2, 4)
+    padding = {"input_ids": [0] * 3, "position_ids": positions, "labels": [-100] * 3}
+    batch = {k: torch.cat([x, torch.tensor([padding[k]])], 1) for k, x in packed(documents).items()}
+    assert_matches(diagonal_fisher(model, [batch], kind="empirical"), loop(model, samples))
+
+
 def test_packed_inputs_with_separate_targets():
     model, (documents, samples) = llama(), documents_of(3, 6, 5)
     inputs, targets = packed([x[:-1] for x in documents]), torch.cat([x[1:] for x in documents])

@@ -13,19 +13,23 @@ _OF_PACKING = "cu_seq_lens", "max_length_", "seq_idx", "seq_lengths", "packed_se
 _WASTE = 1.25  # the most that padding may add to a batch's tokens
 
 
-def _documents(positions: Tensor, mask: Any, labels: Any) -> list[tuple[int, int, int]] | None:
+def _documents(
+    positions: Tensor, mask: Any, labels: Any, ids: Any
+) -> list[tuple[int, int, int]] | None:
     """Each document's row, start and length, or None unless some row's positions start again."""
     real = torch.ones_like(positions, dtype=torch.bool) if mask is None else mask.bool()
     counted = real if labels is None else labels != IGNORED
+    ids = torch.zeros_like(positions) if ids is None else ids
     found, packed = [], False
-    for row, columns in enumerate(torch.stack([positions, real, counted], 2).tolist()):
-        own = [(t, position) for t, (position, is_real, _) in enumerate(columns) if is_real]
+    for row, columns in enumerate(torch.stack([positions, real, counted, ids], 2).tolist()):
+        own = [(t, position) for t, (position, is_real, _, _) in enumerate(columns) if is_real]
         lowest = min((position for _, position in own), default=0)
         starts = [t for t, position in own if position == lowest or t == own[0][0]]
         packed |= len(starts) > 1
         for start, end in zip(starts, [*starts[1:], own[-1][0] + 1] if own else ()):
-            # A collator that pads a packed row does so with single tokens that have no label.
-            if end - start > 1 or columns[start][2]:
+            # Collators pad a packed row with one unlabelled token, in one stretch or in many.
+            _, _, labelled, tokens = zip(*columns[start:end])
+            if any(labelled) or len(set(tokens)) > 1:
                 found.append((row, start, end - start))
     return found if packed else None
 
@@ -48,13 +52,14 @@ def unpacked(batch: Any, most: int | None, pad: bool) -> list[Any]:
     if mask is not None and mask.shape != positions.shape:  # It says itself who sees whom.
         return [batch]
     per_token = isinstance(labels, Tensor) and labels.shape == positions.shape
-    if (documents := _documents(positions, mask, labels if per_token else None)) is None:
-        return [batch]
-    fields = {name: x for name, x in batch.items() if not name.startswith(_OF_PACKING)}
+    fields = {name: x for name, x in batch.items() if not str(name).startswith(_OF_PACKING)}
     tensors = {name: x for name, x in fields.items() if isinstance(x, Tensor) and x.ndim}
     ids = tensors.get("input_ids", tensors.get("inputs_embeds", positions))
     if ids.shape[:2] != positions.shape:
         return [batch]  # One row of positions serves all, as in a model with blocks of its own.
+    documents = _documents(positions, mask, labels if per_token else None, tensors.get("input_ids"))
+    if documents is None:
+        return [batch]
     if labels is not None and not per_token:
         raise ValueError(
             "position_ids starts again within a row, as in packed documents, but the labels are "
