@@ -1,5 +1,7 @@
 """The project's targets on a CPU, each worked out from the results."""
 
+import itertools
+
 import numpy as np
 
 from .runner import OURS
@@ -84,6 +86,13 @@ def _optimizer(cases):
     yield _row("A distilgpt2 training step, against one without EWC", whole, "≤", 1.02)
 
 
+def _sweep(cases):
+    bounds = {"consolidate": 2, "compute_fisher, list": 1, "compute_fisher, generator": 1}
+    for (name, bound), size in itertools.product(bounds.items(), ["usual", "ten times usual"]):
+        time = _ratio(cases[name, size], OURS, "plain loop")
+        yield _row(f"`{name}`, {size}: time against a plain loop", time, "≤", bound)
+
+
 def _mean(runs, key, **wanted):
     return np.mean([run[key] for run in runs if wanted.items() <= run.items()])
 
@@ -138,4 +147,5 @@ def rows(timings, load):
     yield from _core(timings("core-cpu"))
     yield from _fisher(timings("fisher-cpu"))
     yield from _optimizer(timings("optimizer-cpu"))
+    yield from _sweep(timings("sweep-cpu"))
     yield from _experiments(load)

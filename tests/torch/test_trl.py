@@ -91,7 +91,6 @@ def test_each_document_is_a_sample_before_and_after_bf16_training(layout, tmp_pa
     assert_matches(fisher, expected(model, "empirical"), tolerance=0.05)
 
 
-@pytest.mark.xfail(strict=True, raises=AssertionError, reason="padding counts as a document")
 @pytest.mark.parametrize("layout", ["padding_free", "packing"])
 def test_the_padding_of_a_packed_row_is_not_a_sample(layout, tmp_path):
     model = llama()
