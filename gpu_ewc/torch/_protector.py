@@ -212,11 +212,13 @@ class Protector(abc.ABC):
         has to leave out.
         """
         attached, served = self._signs(), set[int]()
-        self.ledger.note_returned(p for p in returned if id(p) in attached)
+        self.ledger.note_returned([p for p in returned if id(p) in attached])
         for parameter in params if self.ledger.entries else ():
-            entry = self.ledger.holding(parameter, name := names[id(parameter)])
+            entry = self.ledger.entries.get(id(parameter))
             # With nothing attached, accumulating loss + penalty over batches is the user's own sum.
             if not entry or entry.spent or (entry.source is Source.BACKWARD and not entry.watched):
+                continue
+            if not self.ledger.holding(parameter, name := names[id(parameter)]):
                 continue
             if entry.source is Source.BACKWARD:
                 raise RuntimeError(

@@ -69,8 +69,10 @@ class Entry:
 
 
 def _cleared(parameter: Tensor) -> bool:
-    """This waits for the device."""
-    return parameter.grad is None or not local(parameter.grad).any()
+    """This waits for the device. The first element usually settles it."""
+    if parameter.grad is None or not (gradient := local(parameter.grad)).numel():
+        return True
+    return not ((not gradient.is_sparse and gradient[(0,) * gradient.ndim]) or gradient.any())
 
 
 class _ZeroGrad(Override):
@@ -106,8 +108,8 @@ def _on_gradient(ledger: "weakref.ref[Ledger]", key: int, _: Tensor) -> None:
 class Ledger:
     def __init__(self) -> None:
         self._entries: dict[int, Entry] = {}  # by the parameter's id
-        # What the current step has done. Entries are made of it only if that step never ends.
-        self._in_step: list[tuple[list[Tensor], list[Any], list[int], float, bool]] = []
+        # What the current step has done. Entries are made of it only if they are asked for.
+        self._in_step: list[tuple[list[Tensor], list[Any], list[int], float, bool, bool]] = []
         # The parameters for which autograd.grad has returned the penalty's gradient, each with
         # the gradient that it had then, if any.
         self._returned: dict[int, Tensor | None] = {}
@@ -123,10 +125,10 @@ class Ledger:
     @property
     def entries(self) -> dict[int, Entry]:
         while self._in_step:
-            params, gradients, versions, sign, damped = self._in_step.pop()
+            params, gradients, versions, sign, damped, watched = self._in_step.pop(0)
             for p, gradient, count in zip(params, gradients, versions):
-                if version(gradient) == count and p.grad is gradient:
-                    self._entries[id(p)] = Entry(p, Source.STEP, sign, damped, False)
+                if watched or (version(gradient) == count and p.grad is gradient):
+                    self._entries[id(p)] = Entry(p, Source.STEP, sign, damped, watched)
         return self._entries
 
     def begin_step(self, optimizer: Any) -> None:
@@ -137,13 +139,13 @@ class Ledger:
 
     def end_step(self, optimizer: Any, shared: bool) -> None:
         """With `shared`, the penalty has other optimizers, which may step on the same gradients."""
-        self._in_step.clear()
         self._missed_a_clearing = False
         if not shared:
+            self._in_step.clear()
             return self.forget(parameters_of(optimizer))
         self._spenders.add(id(optimizer))
         for parameter in parameters_of(optimizer):
-            if entry := self._entries.get(id(parameter)):
+            if entry := self.entries.get(id(parameter)):
                 entry.spent = True
                 entry.look(parameter.grad)
         return None
@@ -177,24 +179,26 @@ class Ledger:
         sign: float = 1.0,
         damped: bool = False,
     ) -> None:
-        if source is Source.STEP and not watched:
+        if source is Source.STEP:
             gradients: list[Any] = [parameter.grad for parameter in params]
-            self._in_step.append((params, gradients, list(map(version, gradients)), sign, damped))
-            return
+            versions = list(map(version, gradients))
+            self._in_step.append((params, gradients, versions, sign, damped, watched))
+        else:
+            self.entries.update({id(p): Entry(p, source, sign, damped, watched) for p in params})
+        if watched or source is not Source.STEP:
+            self._listen(params)
+
+    def _listen(self, params: Iterable[Tensor]) -> None:
         for parameter in params:
-            self.entries[id(parameter)] = Entry(parameter, source, sign, damped, watched)
-            self._listen(parameter)
+            if (key := id(parameter)) not in self._hooks and parameter.requires_grad:
+                hook = unserializable_hook(functools.partial(_on_gradient, weakref.ref(self), key))
+                self._hooks[key] = parameter, parameter.register_hook(hook)
 
-    def _listen(self, parameter: Tensor) -> None:
-        if (key := id(parameter)) not in self._hooks and parameter.requires_grad:
-            hook = unserializable_hook(functools.partial(_on_gradient, weakref.ref(self), key))
-            self._hooks[key] = parameter, parameter.register_hook(hook)
-
-    def note_returned(self, params: Iterable[Tensor]) -> None:
+    def note_returned(self, params: list[Tensor]) -> None:
         """autograd.grad is returning the penalty's gradient, and the caller may assign that."""
         for parameter in params:
             self._returned[id(parameter)] = None if _cleared(parameter) else parameter.grad
-            self._listen(parameter)
+        self._listen(params)
 
     def refuse_assigned(self, params: Iterable[Tensor], names: Mapping[int, str]) -> None:
         for parameter in params if self._returned else ():
@@ -221,13 +225,15 @@ class Ledger:
         """Autograd has a new gradient for this parameter, and has not touched `.grad` yet."""
         if (entry := self.entries.get(key)) is None and key not in self._returned:
             return
+        if entry and entry.arriving:
+            entry.arriving = False
+            self._returned.pop(key, None)
+            return
         if accumulates := will_accumulate(get_gradient_edge(self._hooks[key][0]).node):
             self._returned.pop(key, None)
         if entry is None:
             return
-        if entry.arriving:
-            entry.arriving = False
-        elif entry.spent or entry.lapsed or not (entry.watched or accumulates):
+        if entry.spent or entry.lapsed or not (entry.watched or accumulates):
             del self.entries[key]
         elif _cleared(entry.parameter):
             del self.entries[key]
