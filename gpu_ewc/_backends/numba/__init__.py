@@ -19,7 +19,6 @@ from gpu_ewc._ops import formulas
 
 # Work is cut by size alone, so a sum has the same parts whatever the number of threads.
 _CHUNK = 1 << 16  # elements in one task
-_LONG_CHUNK = 1 << 19  # and in a large job, where longer runs help the hardware's prefetcher
 _PER_THREAD = 1 << 18  # elements that repay waking one more thread
 _TILE = 1 << 13  # columns of a batch whose float64 sums stay in cache
 _ROWS = 8  # samples that are summed in registers before they are widened
@@ -43,7 +42,7 @@ def _elementwise(variant: Variant) -> Any:
     name, columns = llvm.encode(variant), len(variant.dtypes)
 
     def kernel(table: Any, axes: Any, packed: Any, scalars: Any, counter: Any, parts: Any) -> float:
-        # A row of `table` is its size, its first and end chunk, the chunks' length, whether its
+        # A row of `table` is its size, its first and end chunk, whether its
         # inner axis is packed, and its slots. With no `counter`, one thread does all and sums it.
         pointers = np.frombuffer(packed, np.int64)
         addresses = np.empty(columns, np.int64)
@@ -54,18 +53,18 @@ def _elementwise(variant: Variant) -> Any:
                 return total
             while chunk >= table[row, 2]:
                 row += 1
-            position = (chunk - table[row, 1]) * table[row, 3]
-            end, part = min(position + table[row, 3], table[row, 0]), 0.0
+            position = (chunk - table[row, 1]) * _CHUNK
+            end, part = min(position + _CHUNK, table[row, 0]), 0.0
             while position < end:
                 for k in range(columns):
-                    addresses[k] = pointers[table[row, 5 + k]]
+                    addresses[k] = pointers[table[row, 4 + k]]
                 rest = position
                 for d in range(axes.shape[1]):
                     rest, index = rest // axes[row, d, 0], rest % axes[row, d, 0]
                     for k in range(columns):
                         addresses[k] += index * axes[row, d, 1 + k]
                 length = min(end - position, axes[row, 0, 0] - position % axes[row, 0, 0])
-                if table[row, 4]:
+                if table[row, 3]:
                     part += sweep(name, addresses, None, length, scalars)
                 else:
                     part += sweep(name, addresses, axes[row, 0, 1:], length, scalars)
@@ -90,11 +89,11 @@ def prepare(variant: Variant, library: Library, rows: list[Row], single: bool) -
         axes[i, : len(walk)] = walk
     facts = [(math.prod(s), geometry.is_packed(w[0], x)) for (x, s), w in zip(kinds, walks)]
     axes, elements = axes[which], sum(facts[kind][0] for kind in which)
-    length, chunks, lines = _LONG_CHUNK if elements > 32 * _LONG_CHUNK else _CHUNK, 0, []
+    chunks, lines = 0, []
     for row, kind in zip(rows, which):
         (size, packed), first = facts[kind], chunks
-        chunks += -(-size // length)
-        lines.append((size, first, chunks, length, packed, *row.slots))
+        chunks += -(-size // _CHUNK)
+        lines.append((size, first, chunks, packed, *row.slots))
     table = np.array(lines, np.int64)
     # PyTorch's threads are usually awake already, and hold parts of the tensors in their caches.
     useful_threads = elements // (_CHUNK if library.thread_team else _PER_THREAD)

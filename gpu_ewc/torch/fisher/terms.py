@@ -192,21 +192,4 @@ def _add_tiles(total: Tensor, terms: Sequence[Term], model_size: int) -> None:
             for index, part in enumerate(parts):
                 part.fill(tile, start, add=index > 0)
             target = total if rows == height else total[start : start + rows]
-            (_add_by_halves if on_cpu and _suits_halves(tile) else add_samples)(target, tile)
-
-
-def _suits_halves(tile: Tensor) -> bool:
-    return len(tile) % 2 == 0 and tile.numel() >= len(tile) << 15
-
-
-def _add_by_halves(total: Tensor, tile: Tensor) -> None:
-    """`add_samples`, in the tile's own memory.
-
-    The product gave each thread a run of samples. Summing the two halves side by side leaves most
-    values in the cache of the core that wrote them, which halves the cost of the core's kernel.
-    """
-    first, *others = tile.unflatten(0, (2, -1)).unbind(1)
-    first.square_()
-    for other in others:
-        first.addcmul_(other, other)
-    total.add_(first[0]).add_(first[1])
+            add_samples(target, tile)
