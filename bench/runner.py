@@ -129,7 +129,8 @@ def measure(case, device, quick, failed):
             del case.contestants[name]
             continue
         case.reset(False)
-        once = first[name] if first[name] > 0.02 and case.rounds < 15 else _seconds(call, 1, device)
+        # A first call may have compiled something, so only the heaviest cases go by it.
+        once = first[name] if first[name] > 0.02 and case.rounds < 5 else _seconds(call, 1, device)
         repeats[name] = 1 if quick else int(np.clip(0.02 / once, 1, 200))
     times = {name: [] for name in case.contestants}
     budget, spent = case.rounds / 10 * len(times), 0.0

@@ -42,8 +42,8 @@ def _elementwise(variant: Variant) -> Any:
     name, columns = llvm.encode(variant), len(variant.dtypes)
 
     def kernel(table: Any, axes: Any, packed: Any, scalars: Any, counter: Any, parts: Any) -> float:
-        # A row of `table` is its size, its first and end chunk, whether its
-        # inner axis is packed, and its slots. With no `counter`, one thread does all and sums it.
+        # A row of `table` is its size, its first and end chunk, whether its inner axis is packed,
+        # and its slots. With no `counter`, one thread does all and sums it.
         pointers = np.frombuffer(packed, np.int64)
         addresses = np.empty(columns, np.int64)
         total, row, chunk = 0.0, 0, -1
