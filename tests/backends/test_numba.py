@@ -81,7 +81,9 @@ def test_the_cache_is_used_follows_the_formulas_and_is_optional(tmp_path):
     formulas = tmp_path / "gpu_ewc" / "_ops" / "formulas.py"
     formulas.write_text(formulas.read_text().replace("gradients * gradients", "gradients"))
     assert "F = [3.]" in run()
-    assert run(NUMBA_CACHE_LOCATOR_CLASSES="UserProvidedCacheLocator") == "F = [3.]\n"
+    shutil.rmtree(cache := tmp_path / "gpu_ewc" / "_backends" / "numba" / "__pycache__")
+    cache.touch()  # No folder can be made at a file's place, even by root.
+    assert run(XDG_CACHE_HOME=str(cache), HOME=str(cache)) == "F = [3.]\n"
 
 
 def test_a_step_needs_no_scratch_memory():
