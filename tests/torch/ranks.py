@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import os
 import shutil
 import sys
 from datetime import timedelta
@@ -313,6 +314,9 @@ CHECKS += [a_save_removes_only_its_own, a_failed_save_leaves_no_copy, shards_aft
 CHECKS += [other_engines] if KIND == "cpu" else [offloaded]
 for check in [replicas_keep_to_their_own_gpu] * (KIND == "cuda") + CHECKS:
     check()
-print("passed")
 barrier()
 dist.destroy_process_group()
+print("passed", flush=True)
+# Device meshes keep gloo's threads alive. One that frees a tensor while Python is shutting down
+# aborts the process (https://github.com/pytorch/pytorch/pull/179291), so Python does not shut down.
+os._exit(0)
