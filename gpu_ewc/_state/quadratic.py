@@ -21,6 +21,8 @@ class Quadratic:
     ) -> None:
         self.fisher, self.anchor, self.constant = fisher, anchor, constant
         self.grows, self.backend = grows, backend
+        #: What `matters` has found. Whoever changes F in place clears it.
+        self.nonzero: dict[Any, bool] = {}
         self._passes: dict[str, Pass] = {}
         self._subsets: dict[tuple[Any, ...], Quadratic] = {}
 
@@ -32,6 +34,12 @@ class Quadratic:
             names, state = ("weights", *formula.columns[1:-2]), [self.fisher, self.anchor]
             self._passes[formula.name] = Pass(formula, names, state, self.backend, grow=self.grows)
             return self._passes[formula.name]
+
+    def matters(self, key: Any) -> bool:
+        """Whether this key has any nonzero F."""
+        if key not in self.nonzero:
+            self.nonzero[key] = bool(self.fisher.library.xp.count_nonzero(self.fisher.named(key)))
+        return self.nonzero[key]
 
     def subset(self, keys: tuple[Any, ...]) -> "Quadratic":
         """The terms of these keys alone, on the same arrays and without the constant."""

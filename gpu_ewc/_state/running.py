@@ -133,6 +133,7 @@ class Running:
                 if fisher is not live.fisher:
                     live.fisher.fill(0.0)
             after.anchor.fill(params)
+            after.quadratic.nonzero.clear()
             self.live, self.epoch = after, epoch
 
         return change
@@ -187,6 +188,7 @@ class Running:
         def change() -> None:
             for section, buffers in reads:
                 section.read_into(buffers)
+            live.quadratic.nonzero.clear()
             vars(self).update(scalars, live=live)
 
         return live, change

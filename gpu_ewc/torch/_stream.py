@@ -49,7 +49,6 @@ class StreamProtector(Protector):
         self.covered: dict[int, str] = {}
         self._weights: dict[str, nn.Parameter] = {}
         self._replicas: list[Any] | None = None
-        self._matters: tuple[int, dict[str, bool]] = -1, {}  # for one epoch
 
     @property
     def is_active(self) -> bool:
@@ -94,7 +93,7 @@ class StreamProtector(Protector):
 
         def change() -> None:
             self.running.live, self.monitor.snapshots = live, snapshots
-            self.known, self._matters, self._weights = known, (-1, {}), weights
+            self.known, self._weights = known, weights
             self.covered = {id(parameter): name for name, parameter in weights.items()}
 
         return change
@@ -119,21 +118,13 @@ class StreamProtector(Protector):
         self._protected_weights()
         return self
 
-    def _fisher(self, name: str) -> Tensor:
-        return self.running.live.quadratic.fisher.named(name)  # type: ignore[no-any-return]
-
     def matters(self, name: str) -> bool:
         live = self.running.live
-        if not (live.anchored and live.held):
-            return live.anchored
-        if self._matters[0] != self.running.epoch:
-            self._matters = self.running.epoch, {}
-        if name not in self._matters[1]:
-            self._matters[1][name] = bool(self._fisher(name).count_nonzero())
-        return self._matters[1][name]
+        return live.anchored and (not live.held or live.quadratic.matters(name))
 
     def stiffness(self, parameter: Tensor) -> Tensor:
-        return padded(self._fisher(self.covered[id(parameter)]), parameter) * self.is_active
+        fisher = self.running.live.quadratic.fisher.named(self.covered[id(parameter)])
+        return padded(fisher, parameter) * self.is_active
 
     def prepare(self, groups: Sequence[Group], step: Step) -> list[Job]:
         running, live, jobs = self.running, self.running.live, list[Job]()

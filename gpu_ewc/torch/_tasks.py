@@ -3,7 +3,7 @@
 import json
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
@@ -18,6 +18,17 @@ from gpu_ewc.torch._curvature import Curvature
 from gpu_ewc.torch._distributed import Ranks, Sharding
 from gpu_ewc.torch._protector import Protector
 from gpu_ewc.torch._tracking import Known, View
+
+
+class _State(NamedTuple):
+    """What changes together when a task is added, or a checkpoint is loaded."""
+
+    curvature: Curvature | None
+    info: dict[str, Any] | None
+    known: Known
+    statistics: Mapping[str, Tensor]
+    view: View
+    fitted: bool
 
 
 class TaskProtector(Protector):
@@ -48,7 +59,11 @@ class TaskProtector(Protector):
     def _fitting(self, view: View, names: Mapping[str, str]) -> Callable[[], None]:
         with torch.no_grad():
             fitted = self.curvature and self.curvature.fitted(view, names)
-        return lambda: vars(self).update(curvature=fitted, _unprotected=None)
+
+        def change() -> None:
+            self.curvature, self._unprotected = fitted, None
+
+        return change
 
     def terms(self) -> Curvature | None:
         if not self.curvature:
@@ -62,18 +77,14 @@ class TaskProtector(Protector):
             self._unprotected = sorted(set(self._unprotected) - set(names))
         return self.curvature
 
-    def _installing(
-        self, view: View, statistics: Mapping[str, Tensor], **state: Any
-    ) -> Callable[[], None]:
-        def change() -> None:
-            vars(self).update(state, _view=view, _unprotected=None)
-            self._hold(statistics)
-
-        return change
+    def _install(self, state: _State) -> None:
+        self.curvature, self.info, self.known = state.curvature, state.info, state.known
+        self._view, self._fitted, self._unprotected = state.view, state.fitted, None
+        self._hold(state.statistics)
 
     def reset(self) -> None:
-        state = {"curvature": None, "info": None, "known": Known({}, [])}
-        completely(self._installing(self._view, {}, **state))
+        empty = _State(None, None, Known({}, []), {}, self._view, self._fitted)
+        completely(lambda: self._install(empty))
 
     def consolidate(
         self,
@@ -101,13 +112,13 @@ class TaskProtector(Protector):
         if not any(map(new.matters, sorted(names, key=lambda n: view.parameters[n].numel()))):
             raise ValueError("The Fisher is zero everywhere, so it would protect nothing.")
         statistics = _statistics.capture(view, lambda n: new.matters(n) if n in names else None)
-        state = {"curvature": new, "info": info, "known": Known.of(view, names), "_fitted": True}
-        before = {name: vars(self)[name] for name in state}
-        undo = self._installing(self._view, self.statistics.values(), **before)
+        held = self.statistics.values()
+        before = _State(self.curvature, self.info, self.known, held, self._view, self._fitted)
+        after = _State(new, info, Known.of(view, names), statistics, view, True)
         try:
-            self._installing(view, statistics, **state)()
+            self._install(after)
         except BaseException:  # Whoever is interrupted will try again, and must not add it twice.
-            completely(undo)
+            completely(lambda: self._install(before))
             raise
 
     def value(self) -> Tensor:
@@ -177,9 +188,12 @@ class TaskProtector(Protector):
             if names:
                 curvature = self._kind.read(sections, constant, view, self.backend)
                 statistics = _statistics.saved(settings, sections, view)
-        state: dict[str, Any] = {"curvature": curvature, "info": info, "known": known, "rule": rule}
-        state |= {"_strength": strength, "hold_statistics": hold, "_fitted": False}
-        completely(self._installing(view, statistics, **state))
+
+        def change() -> None:
+            self.rule, self._strength, self.hold_statistics = rule, strength, hold
+            self._install(_State(curvature, info, known, statistics, view, False))
+
+        completely(change)
         self.view()  # Only now does it move to the device, where the old state has been freed.
 
 

@@ -33,11 +33,11 @@ class Diagonal:
     def __init__(self, quadratic: Quadratic, view: View, shardings: Mapping[str, Sharding]) -> None:
         self.quadratic, self._view, self.shardings = quadratic, view, shardings
         self.constant = quadratic.constant
-        self._matters: dict[str, bool] = {}
         if shardings and quadratic.fisher.placed:  # Asking later would make a step communicate.
             fishers = quadratic.fisher.by_key()
             flags = dict(zip(fishers, _model.on_host([f.any().float() for f in fishers.values()])))
-            self._matters = {n: bool(x) for n, x in _distributed.totals(flags, shardings).items()}
+            totals = _distributed.totals(flags, shardings)
+            quadratic.nonzero = {name: bool(total) for name, total in totals.items()}
 
     def __getstate__(self) -> dict[str, Any]:
         return {key: value for key, value in vars(self).items() if key != "covered"}  # of ids
@@ -104,13 +104,8 @@ class Diagonal:
 
     # ---- Its value
 
-    def _fisher(self, name: str) -> Tensor:
-        return self.quadratic.fisher.named(name)  # type: ignore[no-any-return]
-
     def matters(self, name: str) -> bool:
-        if name not in self._matters:
-            self._matters[name] = bool(self._fisher(name).count_nonzero())
-        return self._matters[name]
+        return self.quadratic.matters(name)
 
     @functools.cached_property
     def _summed_together(self) -> list[tuple[str, ...]]:
@@ -166,7 +161,7 @@ class Diagonal:
     def _bounds(self, name: str) -> dict[Tensor, Tensor]:
         layer = self._view.adapted[name]
         with no_autocast():
-            bounds = layer.curvatures(self._fisher(name), layer.factors())
+            bounds = layer.curvatures(self.quadratic.fisher.named(name), layer.factors())
             return dict(zip(layer.parameters, bounds))
 
     def gradients(self, params: Sequence[Tensor], strength: float, factor: Tensor) -> list[Tensor]:
@@ -180,8 +175,9 @@ class Diagonal:
 
     def stiffness(self, parameter: Tensor) -> Tensor:
         name = self.covered[id(parameter)]
-        adapted = name in self._view.adapted
-        return self._bounds(name)[parameter] if adapted else padded(self._fisher(name), parameter)
+        if name in self._view.adapted:
+            return self._bounds(name)[parameter]
+        return padded(self.quadratic.fisher.named(name), parameter)
 
     def prepare(self, groups: Sequence[Group], step: Step) -> list[Job]:
         jobs, layers = list[Job](), dict[str, list[Group]]()
@@ -206,7 +202,8 @@ class Diagonal:
 
     def fuses(self, parameter: Tensor) -> bool:
         name = self.covered[id(parameter)]
-        return name not in self._view.adapted and local(parameter).shape == self._fisher(name).shape
+        shape: torch.Size = self.quadratic.fisher.named(name).shape
+        return name not in self._view.adapted and local(parameter).shape == shape
 
     def adamw(self, params: Sequence[Tensor]) -> Pass:
         return self._terms_of(params)[formulas.protected_adamw]
