@@ -16,7 +16,8 @@ from gpu_ewc.torch import _distributed, _model, _tracking
 from gpu_ewc.torch._statistics import Statistics
 from gpu_ewc.torch._step import apply
 from gpu_ewc.torch._step.guard import Attachment, Guard, Link, innermost, optimizers_of
-from gpu_ewc.torch._step.ledger import Ledger, Source, parameters_of
+from gpu_ewc.torch._step.hooks import parameters_of
+from gpu_ewc.torch._step.ledger import Ledger, Source
 from gpu_ewc.torch._step.terms import Group, Step, Terms, groups_of
 from gpu_ewc.torch._tracking import Known, View
 
@@ -190,18 +191,18 @@ class Protector(abc.ABC):
     def _signs(self) -> dict[int, float]:
         """By id, the sign of each parameter of an attached optimizer. The newest one decides."""
         groups = (g for optimizer in optimizers_of(self) for g in groups_of(optimizer, False))
-        if signs := {id(p): group.sign for group in groups for p in group.params}:
-            self.watch()
-        return signs
+        return {id(p): group.sign for group in groups for p in group.params}
 
     def add_gradient(self) -> None:
         self.view()
         signs, params = self._signs(), list(self.model.parameters())
         groups = [Group([p for p in params if signs.get(id(p), 1) == x], x) for x in (1.0, -1.0)]
-        if work := apply.Work.of(self, groups, in_step=False):
-            for job in work.jobs(Step(self._strength), Source.ADDED, False, False):
-                job()
-            self.ledger.trust(signs)
+        with self.ledger.adding(params):
+            if work := apply.Work.of(self, groups, in_step=False):
+                for job in work.jobs(Step(self._strength), Source.ADDED, False, False):
+                    job()
+                self.watch()
+                self.ledger.trust(signs)
 
     def before_backward(
         self, params: Sequence[Tensor], returned: Sequence[Tensor], names: Mapping[int, str]
@@ -212,13 +213,16 @@ class Protector(abc.ABC):
         has to leave out.
         """
         attached, served = self._signs(), set[int]()
+        self.watch()
         self.ledger.note_returned([p for p in returned if id(p) in attached])
-        for parameter in params if self.ledger.entries else ():
+        for parameter in () if self.ledger.is_empty else params:
             entry = self.ledger.entries.get(id(parameter))
             # With nothing attached, accumulating loss + penalty over batches is the user's own sum.
-            if not entry or entry.spent or (entry.source is Source.BACKWARD and not entry.watched):
+            if entry and (
+                entry.spenders or (entry.source is Source.BACKWARD and not entry.watched)
+            ):
                 continue
-            if not self.ledger.holding(parameter, name := names[id(parameter)]):
+            if not (entry := self.ledger.holding(parameter, name := names[id(parameter)])):
                 continue
             if entry.source is Source.BACKWARD:
                 raise RuntimeError(

@@ -61,6 +61,7 @@ class Run:
                 parameter.data += torch.randn_like(parameter)
         self.weights, self.optimizers = torch.stack(list(self.model)).detach(), []
         optim.SGD(self.model)  # which makes the base class of Clipping run hooks as well
+        self.unspent = False  # whether the user has added a penalty since the last step
         self.forget(), self.new_optimizer()
 
     def forget(self):
@@ -74,6 +75,7 @@ class Run:
             stiffness, anchor = self.terms[index]
             self.gradients += stiffness * (self.weights - anchor) * self.trainable()
             self.holds[index] = source
+            self.unspent |= source != "step"
 
     def new_optimizer(self):
         kind = self.random.choice(["plain", "proximal", "subclass", "wrapped", "fused"])
@@ -114,12 +116,36 @@ class Run:
         self.backward()
 
     def clip(self):
+        bound = self.random.uniform(0.5, 1.5)
         for parameter in (p for p in self.model if p.grad is not None):
-            if self.random.random() < 0.5:
-                parameter.grad = parameter.grad.clamp(-1, 1)
+            if self.coin():
+                parameter.grad = parameter.grad.clamp(-bound, bound)
             else:
-                parameter.grad.clamp_(-1, 1)
-        self.gradients.clamp_(-1, 1)
+                parameter.grad.clamp_(-bound, bound)
+        self.gradients.clamp_(-bound, bound)
+
+    def save_and_restore(self):
+        by_reference = self.coin()
+        saved = [p.grad if by_reference or p.grad is None else p.grad.clone() for p in self.model]
+        kept = self.gradients, self.holds
+        for _ in range(self.random.randint(1, 2)):
+            owner = self.random.choice([self.model, self.optimizers[-1][1]])
+            owner.zero_grad(by_reference or self.coin())
+            self.forget()
+            if self.coin():
+                self.backward()
+        for parameter, gradient in zip(self.model, saved):
+            if gradient is None or parameter.grad is None or self.coin():
+                parameter.grad = gradient
+            else:
+                (parameter.grad.data if self.coin() else parameter.grad).copy_(gradient)
+        self.gradients, self.holds = kept
+        self.random.choice([self.backward, self.add_all, self.step])()
+
+    def add_all(self):
+        for index, ewc in enumerate(self.ewcs):
+            ewc.add_gradient()
+            self.gains(index, "added")
 
     def clear(self):
         owner, to_none = self.random.choice([self.model, self.optimizers[-1][1], None]), self.coin()
@@ -139,6 +165,8 @@ class Run:
         self.gradients = torch.randn_like(self.weights) * self.trainable()
         for parameter, gradient in zip(self.model, self.gradients):
             parameter.grad = gradient.clone() if parameter.requires_grad else None
+        if self.unspent:  # It might have been made from a gradient that held the penalty.
+            self.add_all()
 
     def freeze_or_thaw(self):
         self.model.zero_grad(self.coin())
@@ -163,6 +191,7 @@ class Run:
         optimizer.step()
         for index in range(len(self.ewcs)):
             self.gains(index, "step")
+        self.unspent = False
         change = self.gradients / (self.gradients.abs() + 1) if kind == "fused" else self.gradients
         change = RATE * (change + DECAY * self.weights)
         if kind not in ("plain", "fused"):
@@ -174,15 +203,85 @@ class Run:
 
 CALLS = "backward add_gradient penalty_backward clip step".split() * 3  # noqa: SIM905
 CALLS += "clear assign freeze_or_thaw copy new_optimizer look_at_the_penaltys_gradient".split()  # noqa: SIM905
+CALLS += ["save_and_restore"] * 2
+
+
+class Unattached(Run):
+    """The user adds the penalty, and nothing tells it of a step."""
+
+    def new_optimizer(self):
+        kind = self.random.choice(["plain", "fused", "data"])
+        self.optimizers.append((kind, optim.SGD(self.model, RATE, fused=kind == "fused")))
+
+    def forget(self):
+        super().forget()
+        # By penalty: whether the gradient has been left alone since add_gradient, or clipped.
+        self.since = {}
+
+    def backward(self):
+        super().backward()
+        self.since = {}
+
+    def clip(self):
+        super().clip()
+        self.since = dict.fromkeys(self.since, "clipped")
+
+    def add(self, index):
+        if self.since.get(index) == "clipped":
+            with pytest.raises(RuntimeError, match="changed while the weights have not"):
+                self.ewcs[index].add_gradient()
+            return
+        self.ewcs[index].add_gradient()
+        if index not in self.holds:
+            self.since[index] = "left alone"
+        self.gains(index, "added")
+
+    def add_gradient(self):
+        self.add(self.random.randrange(len(self.ewcs)))
+
+    def penalty_backward(self):
+        if (index := self.random.randrange(len(self.ewcs))) not in self.holds:
+            self.ewcs[index].penalty().backward()
+            self.gains(index, "backward")
+            self.since = {}
+
+    def assign(self, heard=True):
+        if heard:
+            self.model.zero_grad()
+        self.forget()
+        self.gradients = torch.randn_like(self.weights)
+        for parameter, gradient in zip(self.model, self.gradients):
+            if parameter.grad is None or self.coin():
+                parameter.grad = gradient.clone()
+            else:
+                (parameter.grad.data if self.coin() else parameter.grad).copy_(gradient)
+
+    def step(self):
+        for index in range(len(self.ewcs)):
+            self.add(index)
+        kind, optimizer = self.random.choice(self.optimizers)
+        optimizer.param_groups[0]["lr"] = rate = self.random.choice([0.0, RATE, RATE])
+        if kind == "data":
+            for parameter in self.model:
+                parameter.data -= rate * parameter.grad
+        else:
+            optimizer.step()
+        torch.testing.assert_close(torch.stack([p.grad for p in self.model]), self.gradients)
+        self.weights = self.weights - rate * self.gradients
+        return self.assign(heard=False) if rate and self.coin() else self.clear()
+
+
+UNATTACHED_CALLS = [*CALLS[:15], "clear", "assign", "copy", "new_optimizer"]
 
 
 @pytest.mark.parametrize("seeds", range(0, 60, 20))
-def test_any_sequence_of_calls(device, seeds):
+@pytest.mark.parametrize(("kind", "choices"), [(Run, CALLS), (Unattached, UNATTACHED_CALLS)])
+def test_any_sequence_of_calls(device, seeds, kind, choices):
     for seed in range(seeds, seeds + (20 if device == "cpu" else 4)):
         torch.manual_seed(seed)
-        run, calls = Run(seed, device), []
+        run, calls = kind(seed, device), []
         try:
-            for name in [*run.random.choices(CALLS, k=60), "step"]:
+            for name in [*run.random.choices(choices, k=60), "step"]:
                 calls.append(name)
                 getattr(run, name)()
         except Exception as error:
@@ -223,7 +322,7 @@ def test_a_loop_with_no_optimizer_gets_the_penalty_each_time():
 
 def with_an_old_head():
     """Two weights at 1, each with a penalty gradient of 1. The loss has 10 for the first alone."""
-    model = nn.ParameterList([*torch.zeros(2)])
+    model = nn.ParameterList([torch.zeros(()), torch.zeros(())])
     ewc = EWC(model, 1.0)
     ewc.consolidate(fisher={"0": 1.0, "1": 1.0})
     for parameter in model:
@@ -267,6 +366,130 @@ def test_an_old_head_is_protected_after_a_skipped_step(clear):
         CLEARINGS[clear](parameter)
     (10 * model[0]).backward(), optimizer.step()
     assert gradients(model) == [11, 1]
+
+
+def halve(model, in_place=True):
+    for parameter in model:
+        parameter.grad = parameter.grad.mul_(0.5) if in_place else parameter.grad * 0.5
+
+
+def write(model, *values):
+    for parameter, value in zip(model, values):
+        parameter.grad = torch.tensor(float(value))
+
+
+@pytest.mark.parametrize("in_place", [False, True])
+def test_without_attach_a_changed_gradient_is_an_error_whose_advice_works(in_place):
+    model, ewc = with_an_old_head()
+    (10 * model[0]).backward(), ewc.add_gradient(), halve(model, in_place)
+    with pytest.raises(RuntimeError, match=r"gradient of 0 .*only once.*model\.zero_grad\(\)"):
+        ewc.add_gradient()
+    assert gradients(model) == [5.5, 0.5]
+    model.zero_grad(), write(model, 3, 4), ewc.add_gradient()
+    assert gradients(model) == [4, 5]
+
+
+def test_without_attach_clipping_and_a_backward_pass_lose_nothing():
+    model, ewc = with_an_old_head()
+    ewc.add_gradient(), halve(model), (10 * model[0] + model[1]).backward(), ewc.add_gradient()
+    assert gradients(model) == [10.5, 1.5]
+
+
+def test_without_attach_autograd_grad_makes_a_new_gradient_only_if_it_is_assigned():
+    weight, ewc, _ = one_weight(attach=False)
+    for _ in range(2):
+        (weight.grad,) = torch.autograd.grad(3 * weight, weight)
+        ewc.add_gradient(), torch.autograd.grad(3 * weight, weight), ewc.add_gradient()
+        assert weight.grad == 4
+
+
+def test_without_attach_a_step_on_other_weights_leaves_the_penalty_in_place():
+    model, ewc = with_an_old_head()
+    ewc.add_gradient(), optim.SGD([model[0]], 0.5).step(), ewc.add_gradient()
+    assert model[1].grad == 1
+
+
+@pytest.mark.parametrize("options", [{"fused": True}, {"foreach": True}])
+@pytest.mark.parametrize("earlier_optimizer", [False, True])
+def test_a_loop_on_gradients_from_torch_func(options, earlier_optimizer):
+    model = nn.Sequential(nn.Conv2d(3, 9, 3), nn.Conv2d(9, 9, 3, bias=False))
+    t = Twins(model=model.to(memory_format=torch.channels_last))
+    if earlier_optimizer:
+        t.ewc.attach(_earlier := optim.Adam(t.model.parameters()))
+    ours, theirs = (optim.SGD(m.parameters(), 0.01, **options) for m in (t.model, t.twin))
+    for _ in range(3):
+        for parameter in t.model.parameters():
+            parameter.grad = torch.func.grad(lambda x: x.sin().sum())(parameter.detach())
+        t.ewc.add_gradient(), ours.step()
+        step(theirs, sum(p.sin().sum() for p in t.twin.parameters()) + t.penalty(t.twin))
+    t.assert_equal()
+
+
+def test_the_usual_loop_reads_no_values(monkeypatch):
+    model, ewc = with_an_old_head()
+    optimizer = optim.SGD(model, 0.125, fused=True)
+    for turn in range(4):
+        if turn == 1:
+            for name in "equal", "any", "__bool__":
+                monkeypatch.setattr(torch if name == "equal" else torch.Tensor, name, None)
+        optimizer.zero_grad(), model[0].backward(), ewc.add_gradient(), optimizer.step()
+    monkeypatch.undo()
+    assert model[1] == 0.875**4
+
+
+@pytest.mark.parametrize("fused", [False, True])
+@pytest.mark.parametrize("explicit", [False, True])
+@pytest.mark.parametrize("between", [False, True])
+def test_a_gradient_that_is_put_back_still_holds_the_penalty(fused, explicit, between):
+    model, ewc = with_an_old_head()
+    optimizer = (
+        AdamW(model, 0.0, (0.0, 0.0), ewc=ewc) if fused else optim.Adam(model, 0.0, (0.0, 0.0))
+    )
+    ewc.attach(optimizer)
+    (10 * model[0]).backward()
+    ewc.add_gradient() if explicit else ewc.penalty().backward()
+    saved = gradients(model)
+    optimizer.zero_grad()
+    if between:
+        (3 * model[0]).backward()
+    write(model, *saved), optimizer.step()
+    assert [optimizer.state[p]["exp_avg"] for p in model] == [11, 1]
+
+
+def test_a_copy_in_another_memory_order_is_known():
+    t = Twins(model=nn.Conv2d(5, 40, 3, bias=False).to(memory_format=torch.channels_last))
+    t.ewc.attach(optimizer := optim.Adam(t.model.parameters()))
+    t.model.weight.data += 1
+    t.ewc.add_gradient()
+    saved = t.model.weight.grad.contiguous()
+    optimizer.zero_grad()
+    t.model.weight.grad = saved.clone()
+    optimizer.step()
+    assert torch.equal(t.model.weight.grad, saved)
+
+
+@pytest.mark.parametrize("backward_on_top", [False, True])
+def test_a_changed_copy_is_an_error_whose_advice_works(backward_on_top):
+    weight, ewc, optimizer = one_weight()
+    ewc.add_gradient(), optimizer.zero_grad(), write([weight], 3)
+    if backward_on_top:
+        (0 * weight).backward()
+    with pytest.raises(RuntimeError, match=r"gradient of 0 .*call add_gradient.*leave the penalty"):
+        optimizer.step()
+    ewc.add_gradient(), optimizer.step()
+    assert weight == 0.5
+    optimizer.zero_grad(), weight.backward()
+    saved = weight.grad
+    optimizer.zero_grad(), write([weight], saved / 2), optimizer.step()
+    assert weight == 0.375
+
+
+@pytest.mark.parametrize("slope", [1, 4])  # The first gives the very values that were cleared.
+def test_a_skipped_step_and_then_clipping(slope):
+    weight, ewc, optimizer = one_weight()
+    ewc.penalty().backward(), optimizer.zero_grad(), (slope * weight).backward()
+    weight.grad.clamp_(-2, 2), optimizer.step()
+    assert weight.grad == min(slope, 2) + 1
 
 
 def test_two_optimizers_step_on_one_gradient():

@@ -83,7 +83,7 @@ class Work(NamedTuple):
         for group in groups:
             ledger.refuse_assigned(group.params, terms.covered)
             lacking, served = _trained(terms, ledger, group.params), []
-            if ledger.entries:
+            if not ledger.is_empty:
                 entries = [(p, ledger.holding(p, terms.covered[id(p)], in_step)) for p in lacking]
                 lacking = [p for p, entry in entries if entry is None]
                 served = [entry for _, entry in entries if entry]

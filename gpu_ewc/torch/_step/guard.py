@@ -15,6 +15,7 @@ from torch.optim import Optimizer
 from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch._step import apply
 from gpu_ewc.torch._step.apply import Penalty, Work
+from gpu_ewc.torch._step.hooks import parameters_of
 from gpu_ewc.torch._step.ledger import Source
 from gpu_ewc.torch._step.terms import Step, groups_of, note_rates
 
@@ -96,19 +97,19 @@ class Guard:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.before_step)(optimizer, args, kwargs)
         for link in self.links:
-            link.penalty.ledger.begin_step(optimizer)
+            link.penalty.ledger.begin_step(optimizer, _is_shared(link.penalty))
         links = [link for link in self.links if not link.fused]
         closure: Callable[[], Any] | None = kwargs.get("closure", (*args, None)[1])
         if not links:
             return None
         if not callable(closure):
-            _protect(optimizer, links, self._nests)
+            _protect(optimizer, self.links, self._nests)
             return None
         counted = getattr(closure, "counted", [])  # by the hook of a step around this one
 
         def protected() -> Any:
             loss = closure()
-            in_loss = _protect(optimizer, links, self._nests) + counted
+            in_loss = _protect(optimizer, self.links, self._nests) + counted
             missing = [link.penalty for link in links if link.penalty not in in_loss]
             return with_values(loss, missing, optimizer)
 
@@ -121,7 +122,7 @@ class Guard:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.after_step)(optimizer)  # type: ignore[no-any-return]
         for link in self.links:
-            link.penalty.ledger.end_step(optimizer, _is_shared(link.penalty))
+            link.penalty.ledger.end_step(optimizer)
         return None
 
 
@@ -144,11 +145,14 @@ def _protect(optimizer: Optimizer, links: list[Link], watched: bool) -> list[Pen
     """
     works, damped = [], []
     for link in links:
+        if link.fused:  # Its turn comes later, when the others have changed the gradients.
+            link.penalty.ledger.before_addition(parameters_of(optimizer))
+            continue
         link.penalty.require_parameters_in(optimizer)
         if work := Work.of(link.penalty, groups_of(optimizer, link.proximal)):
             works.append(work)
             damped += [work] * link.proximal
-            watched |= _is_shared(link.penalty)
+            watched |= link.penalty.ledger.shared
     scaling = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     alone, jobs = len(works) == 1, []
     for work in sorted(works, key=lambda work: not work.terms.learns):

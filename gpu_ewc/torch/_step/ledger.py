@@ -2,122 +2,55 @@
 
 A gradient gains it from `add_gradient`, from the penalty's own backward pass or from a step, and
 loses it when the step ends or the gradient is cleared. Clipping or accumulating loses nothing.
-Version counts miss fused optimizers and whatever goes through `.data`, so values are read as well.
 """
 
-import enum
-import functools
+import contextlib
 import weakref
-from collections.abc import Collection, Iterable, Mapping
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
-from torch.utils.hooks import RemovableHandle, unserializable_hook
 
 from gpu_ewc._compat.torch import version, will_accumulate
-from gpu_ewc.torch._distributed import local
-from gpu_ewc.torch._override import Override
+from gpu_ewc.torch._distributed import is_running, local
+from gpu_ewc.torch._step.entry import Copies, Entry, Source
+from gpu_ewc.torch._step.evidence import Weights, cleared
+from gpu_ewc.torch._step.hooks import Hooks, parameters_of
+
+__all__ = ["Ledger", "Source"]
+
+_LEDGERS: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
 
 
-class Source(enum.Enum):
-    ADDED = "add_gradient()"
-    BACKWARD = "a backward pass through penalty()"
-    STEP = "an optimizer's step"
+class _Served(NamedTuple):
+    """Gradients that the current step has given the penalty's, as they were just after."""
 
-
-class Entry:
-    """One gradient that holds the penalty's."""
-
-    def __init__(self, parameter: Tensor, source: Source, sign: float, damped: bool, watched: bool):
-        self.parameter, self.source, self.sign, self.damped = parameter, source, sign, damped
-        #: Whether we hear of what happens to the gradient, and so can trust one that has changed.
-        self.watched = watched
-        #: Whether the backward pass that brings the penalty's gradient has yet to deliver it.
-        self.arriving = source is Source.BACKWARD
-        #: Whether autograd.grad has made another gradient since, which might replace this one.
-        self.in_doubt = False
-        #: Whether a step has used the gradient, which another optimizer may yet use as it is.
-        self.spent = False
-        self.look(None if self.arriving else parameter.grad)
-
-    def look(self, gradient: Tensor | None) -> None:
-        """Remember the weights and the gradient. None stands for one that autograd is changing."""
-        self._weights_version = version(self.parameter)
-        self._gradient = None if gradient is None else (weakref.ref(gradient), version(gradient))
-
-    @property
-    def stepped(self) -> bool:
-        return version(self.parameter) != self._weights_version
-
-    @property
-    def replaced(self) -> bool:
-        return self._gradient is not None and self._gradient[0]() is not self.parameter.grad
-
-    @property
-    def touched(self) -> bool:
-        if self._gradient is None:
-            return False
-        now = self.parameter.grad
-        return now is None or now is not self._gradient[0]() or version(now) != self._gradient[1]
-
-    @property
-    def lapsed(self) -> bool:
-        """Whether it has changed in a way that we cannot follow."""
-        return self.touched if self.spent else not self.watched and (self.stepped or self.touched)
-
-
-def _cleared(parameter: Tensor) -> bool:
-    """This waits for the device. The first element usually settles it."""
-    if parameter.grad is None or not (gradient := local(parameter.grad)).numel():
-        return True
-    return not ((not gradient.is_sparse and gradient[(0,) * gradient.ndim]) or gradient.any())
-
-
-class _ZeroGrad(Override):
-    NAME = "zero_grad"
-
-    def __init__(self, target: Any) -> None:
-        super().__init__(target)
-        self.ledgers: weakref.WeakSet[Ledger] = weakref.WeakSet()
-
-    def __call__(self, *args: Any, **kwargs: Any) -> Any:
-        for ledger in self.ledgers:
-            ledger.forget(parameters_of(self.target()))
-        return self.plain(*args, **kwargs)
-
-
-def parameters_of(owner: Any) -> Iterable[Tensor]:
-    """A module's or an optimizer's."""
-    if isinstance(owner, torch.nn.Module):
-        return owner.parameters()
-    return (parameter for group in owner.param_groups for parameter in group["params"])
-
-
-def _remove_hooks(hooks: dict[int, tuple[Tensor, RemovableHandle]], keep: Collection[int]) -> None:
-    for key in hooks.keys() - keep:
-        hooks.pop(key)[1].remove()
-
-
-def _on_gradient(ledger: "weakref.ref[Ledger]", key: int, _: Tensor) -> None:
-    if found := ledger():
-        found.before_accumulation(key)
+    params: list[Tensor]
+    gradients: list[Any]
+    versions: list[int]
+    sign: float
+    damped: bool
+    watched: bool
 
 
 class Ledger:
     def __init__(self) -> None:
         self._entries: dict[int, Entry] = {}  # by the parameter's id
-        # What the current step has done. Entries are made of it only if they are asked for.
-        self._in_step: list[tuple[list[Tensor], list[Any], list[int], float, bool, bool]] = []
+        self._copies: dict[int, Copies] = {}  # likewise
+        self._in_step: list[_Served] = []  # Entries are made of these only if they are asked for.
+        #: Whether the penalty has several optimizers, which may step on the same gradients.
+        self.shared = False
         # The parameters for which autograd.grad has returned the penalty's gradient, each with
         # the gradient that it had then, if any.
         self._returned: dict[int, Tensor | None] = {}
         # Whether a gradient was cleared without our hearing of it, as others may then have been.
         self._missed_a_clearing = False
-        self._spenders: set[int] = set()  # the optimizers that have left spent entries, by id
-        self._hooks: dict[int, tuple[Tensor, RemovableHandle]] = {}
-        weakref.finalize(self, _remove_hooks, self._hooks, ())
+        # Whether autograd has reached any parameter since one last gained or lost the penalty's.
+        self._passed = False
+        self._hooks = Hooks(self)
+        _LEDGERS.add(self)
 
     def __reduce__(self) -> tuple[Any, ...]:
         return Ledger, ()  # The copy of a parameter has no gradient.
@@ -131,22 +64,28 @@ class Ledger:
                     self._entries[id(p)] = Entry(p, Source.STEP, sign, damped, watched)
         return self._entries
 
-    def begin_step(self, optimizer: Any) -> None:
-        """Whichever optimizer steps a second time has new gradients, seen or not."""
-        if id(optimizer) in self._spenders:
-            self._spenders.clear()
-            self._entries = {key: entry for key, entry in self._entries.items() if not entry.spent}
+    @property
+    def is_empty(self) -> bool:
+        return not (self.entries or self._copies)
 
-    def end_step(self, optimizer: Any, shared: bool) -> None:
-        """With `shared`, the penalty has other optimizers, which may step on the same gradients."""
+    def begin_step(self, optimizer: Any, shared: bool) -> None:
+        """Whichever optimizer steps a second time has new gradients, seen or not."""
+        self.shared = shared
+        if self._entries:
+            key = id(optimizer)
+            self._entries = {k: x for k, x in self._entries.items() if key not in x.spenders}
+
+    def end_step(self, optimizer: Any) -> None:
         self._missed_a_clearing = False
-        if not shared:
+        for parameter in parameters_of(optimizer) if self._copies else ():
+            self._copies.pop(id(parameter), None)
+        if not self.shared:
             self._in_step.clear()
             return self.forget(parameters_of(optimizer))
-        self._spenders.add(id(optimizer))
+        entries = self.entries
         for parameter in parameters_of(optimizer):
-            if entry := self.entries.get(id(parameter)):
-                entry.spent = True
+            if entry := entries.get(id(parameter)):
+                entry.spenders += (id(optimizer),)
                 entry.look(parameter.grad)
         return None
 
@@ -156,19 +95,60 @@ class Ledger:
         Within a step, the gradient is read only if there is a reason to doubt it.
         """
         entry = self.entries.get(id(parameter))
-        if entry is None or parameter.grad is None or entry.lapsed:
-            return None
-        trusted = in_step and entry.watched and not (entry.spent or self._missed_a_clearing)
-        if not trusted and _cleared(parameter):
-            return None
-        if entry.replaced and entry.stepped:  # by an optimizer that is not attached
-            return None
+        if entry is None or self._is_over(entry, in_step):
+            return self._put_back(parameter, name, in_step) if self._copies else None
         if entry.replaced and entry.in_doubt:
             raise RuntimeError(
                 f"The gradient of {name} gained the penalty's from {entry.source.value}, and was "
                 "replaced after another had been computed, so it may or may not still hold that. "
                 "Call optimizer.zero_grad() before you start on new gradients."
             )
+        if not entry.watched and entry.touched:
+            raise RuntimeError(
+                f"The gradient of {name} gained the penalty's from {entry.source.value}, and has "
+                "changed while the weights have not, so it may or may not still hold that. If you "
+                "clipped or scaled it, add the penalty only once in each step. If it is a new "
+                "gradient, call model.zero_grad() before you write it."
+            )
+        return entry
+
+    def _is_over(self, entry: Entry, in_step: bool) -> bool:
+        if entry.lapsed or (entry.replaced and entry.stepped):  # under an unattached optimizer
+            return True
+        if not entry.watched:
+            if entry.stepped_unseen or (entry.replaced and self._fed_unheard(entry.parameter)):
+                return True
+        elif in_step:
+            if not (entry.spenders or self._missed_a_clearing):
+                return False
+        elif entry.replaced and entry.stepped_unseen:
+            return True
+        return cleared(entry.parameter)
+
+    def _fed_unheard(self, parameter: Tensor) -> bool:
+        """FSDP2 delivers gradients past our hooks. So does DDP, for layers that this rank skips."""
+        return is_running() and (self._passed or local(parameter) is not parameter)
+
+    def _put_back(self, parameter: Tensor, name: str, in_step: bool) -> Entry | None:
+        """The entry of a cleared gradient, if the parameter has a copy of that now."""
+        if not (copies := self._copies.get(id(parameter))) or cleared(parameter):
+            return None
+        if entry := self._revived(copies, parameter):
+            return entry
+        if in_step and (copies.unexplained or not (copies.passed or self._fed_unheard(parameter))):
+            raise RuntimeError(
+                f"The gradient of {name} held the penalty's when zero_grad() cleared it, and "
+                "another was then written by hand, which may or may not hold that. If it is a new "
+                "gradient, call add_gradient() before the step. If it comes from saved ones, "
+                "leave the penalty out of those, since the step adds it."
+            )
+        return None
+
+    def _revived(self, copies: Copies, parameter: Tensor) -> Entry | None:
+        if entry := copies.find(parameter.grad):
+            entry.look(parameter.grad)
+            entry.in_doubt = False
+            self._entries[id(parameter)] = entry
         return entry
 
     def note(
@@ -182,28 +162,24 @@ class Ledger:
         if source is Source.STEP:
             gradients: list[Any] = [parameter.grad for parameter in params]
             versions = list(map(version, gradients))
-            self._in_step.append((params, gradients, versions, sign, damped, watched))
-        else:
-            self.entries.update({id(p): Entry(p, source, sign, damped, watched) for p in params})
+            self._in_step.append(_Served(params, gradients, versions, sign, damped, watched))
+        elif params:
+            weights, self._passed = Weights(params), False
+            new = {id(p): Entry(p, source, sign, damped, watched, weights) for p in params}
+            self.entries.update(new)
         if watched or source is not Source.STEP:
-            self._listen(params)
-
-    def _listen(self, params: Iterable[Tensor]) -> None:
-        for parameter in params:
-            if (key := id(parameter)) not in self._hooks and parameter.requires_grad:
-                hook = unserializable_hook(functools.partial(_on_gradient, weakref.ref(self), key))
-                self._hooks[key] = parameter, parameter.register_hook(hook)
+            self._hooks.on_gradients(params)
 
     def note_returned(self, params: list[Tensor]) -> None:
         """autograd.grad is returning the penalty's gradient, and the caller may assign that."""
         for parameter in params:
-            self._returned[id(parameter)] = None if _cleared(parameter) else parameter.grad
-        self._listen(params)
+            self._returned[id(parameter)] = None if cleared(parameter) else parameter.grad
+        self._hooks.on_gradients(params)
 
     def refuse_assigned(self, params: Iterable[Tensor], names: Mapping[int, str]) -> None:
         for parameter in params if self._returned else ():
             before = self._returned.get(key := id(parameter), parameter.grad)
-            if before is not parameter.grad and not _cleared(parameter):
+            if before is not parameter.grad and not cleared(parameter):
                 raise RuntimeError(
                     f"The gradient of {names[key]} was assigned after torch.autograd.grad had gone "
                     "through penalty(), so it may or may not hold the penalty's. Leave penalty() "
@@ -214,35 +190,81 @@ class Ledger:
     def trust(self, keys: Iterable[int]) -> None:
         """We now hear of what happens to the gradients of the parameters with these ids."""
         for entry in filter(None, map(self.entries.get, keys)):
-            entry.watched |= not entry.lapsed
+            entry.watched = entry.watched or not (entry.stepped or entry.touched)
 
     def watch(self, owners: Iterable[Any]) -> None:
         """Hear of `zero_grad` on these modules and optimizers."""
-        for owner in owners:
-            _ZeroGrad.on(owner).ledgers.add(self)
+        self._hooks.on_zero_grad(owners)
 
-    def before_accumulation(self, key: int) -> None:
+    def before_clearing(self, owner: Any) -> None:
+        """`zero_grad` has been called on the model, or on an attached optimizer."""
+        if self.is_empty:
+            return
+        whole = isinstance(owner, torch.nn.Module)
+        for key in {*self._entries, *self._copies} if whole else map(id, parameters_of(owner)):
+            if copies := self._copies.get(key):
+                copies.unexplained = False
+            entry = self._entries.pop(key, None)
+            if entry and entry.watched and not entry.spenders and entry.source is not Source.STEP:
+                self._copies.setdefault(key, Copies()).add(entry)
+                self._passed = False
+
+    def before_accumulation(self, parameter: Tensor, gradient: Tensor) -> None:
         """Autograd has a new gradient for this parameter, and has not touched `.grad` yet."""
-        if (entry := self.entries.get(key)) is None and key not in self._returned:
+        key, self._passed = id(parameter), True
+        entry, copies = self.entries.get(key), self._copies.get(key)
+        if not (entry or copies or key in self._returned):
             return
         if entry and entry.arriving:
             entry.arriving = False
             self._returned.pop(key, None)
             return
-        if accumulates := will_accumulate(get_gradient_edge(self._hooks[key][0]).node):
-            self._returned.pop(key, None)
-        if entry is None:
+        entry = self._before_change(parameter)
+        if not (entry or copies or key in self._returned):
             return
-        if entry.spent or entry.lapsed or not (entry.watched or accumulates):
-            del self.entries[key]
-        elif _cleared(entry.parameter):
-            del self.entries[key]
-            self._missed_a_clearing = True
-        elif accumulates:
-            entry.look(None)
-        else:
+        if accumulates := will_accumulate(get_gradient_edge(parameter).node):
+            self._returned.pop(key, None)
+        if entry:
+            entry.look(None if accumulates else parameter.grad)
+            entry.in_doubt |= not accumulates
+        elif copies and accumulates and cleared(parameter):
+            copies.rule_out(gradient)
+
+    def before_addition(self, params: Iterable[Tensor]) -> list[Entry]:
+        """Another penalty is about to add to these gradients. Returns the intact entries."""
+        intact = []
+        for parameter in () if self.is_empty else params:
+            entry = self._entries.get(id(parameter))
+            if not (entry and (entry.intact or entry.spenders)):
+                entry = self._before_change(parameter)
+            if entry and entry.intact:
+                intact.append(entry)
+        return intact
+
+    def _before_change(self, parameter: Tensor) -> Entry | None:
+        """Settle what the gradient holds, before an addition hides a clearing or a copy."""
+        if entry := self._entries.get(key := id(parameter)):
+            if not (entry.spenders or entry.lapsed):
+                if not cleared(parameter):
+                    return entry
+                self._missed_a_clearing = True
+            del self._entries[key]
+        if not (copies := self._copies.get(key)):
+            return None
+        empty = cleared(parameter)
+        entry = None if empty else self._revived(copies, parameter)
+        copies.unexplained = not (empty or entry) and (copies.unexplained or not copies.passed)
+        copies.passed = True
+        return entry
+
+    @contextlib.contextmanager
+    def adding(self, params: Sequence[Tensor]) -> Iterator[None]:
+        """Around `add_gradient`, so that other penalties do not take its change for the user's."""
+        others = [ledger for ledger in list(_LEDGERS) if ledger is not self]
+        intact = [entry for ledger in others for entry in ledger.before_addition(params)]
+        yield
+        for entry in intact:
             entry.look(entry.parameter.grad)
-            entry.in_doubt = True
 
     def forget(self, params: Iterable[Tensor]) -> None:
         for parameter in params if self.entries else ():
@@ -252,5 +274,6 @@ class Ledger:
         """Let go of every other parameter, as the model has."""
         keys = set(map(id, params))
         self._entries = {key: entry for key, entry in self.entries.items() if key in keys}
+        self._copies = {key: x for key, x in self._copies.items() if key in keys}
         self._returned = {key: x for key, x in self._returned.items() if key in keys}
-        _remove_hooks(self._hooks, keys)
+        self._hooks.keep(keys)
