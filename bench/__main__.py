@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import gpu, runner
 
-TIMINGS = "core", "fisher", "optimizer", "sweep", "host"
+TIMINGS = "core", "fisher", "layers", "optimizer", "sweep", "host"
 EXPERIMENTS = "split-mnist", "split-mnist-time", "permuted-mnist", "drift", "frontier"
 
 

@@ -28,7 +28,8 @@ STAGES = {
     "core": 0.45,
     "optimizer": 0.35,
     "host": 0.3,
-    "fisher": 0.6,
+    "fisher": 0.35,
+    "layers": 0.55,
     "compute-sanitizer": 0.6,
     "sweep": 1.0,
 }

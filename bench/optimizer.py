@@ -8,7 +8,7 @@ from torch import nn
 from gpu_ewc.torch import EWC, AdamW
 
 from . import core
-from .fisher import loss_of
+from .architectures import log_likelihoods
 from .models import Logits, network
 from .runner import OURS, Case
 from .workloads import FLAT, fitting
@@ -91,7 +91,7 @@ def training_step(name, device):
     ewc.attach(attached := fused())
 
     def step(optimizer):
-        loss_of(function(x), y).backward()
+        (-log_likelihoods(function(x), y).sum()).backward()
         optimizer.step()
         optimizer.zero_grad()
 

@@ -10,7 +10,10 @@ from collections import defaultdict
 import numpy as np
 
 from . import charts, targets
+from .contest import PLAIN, best_peer
+from .fisher import GPT2, TEN_CLASSES
 from .gpu import ROOT
+from .peers import LOOP, PEERS
 from .runner import OURS, RESULTS
 
 
@@ -43,7 +46,7 @@ def mebibytes(record):
 def timing_table(name, *operations):
     """Each peer's time as a multiple of ours, in bold where it is the faster one."""
     cases = {k: v for k, v in timings(name).items() if not operations or k[0] in operations}
-    peers = [*dict.fromkeys(peer for case in cases.values() for peer in case if peer != OURS)]
+    others = [*dict.fromkeys(peer for case in cases.values() for peer in case if peer != OURS)]
     rates, rows = any(case[OURS]["gb_per_s"] for case in cases.values()), []
     for (operation, workload), case in cases.items():
         ours = case[OURS]
@@ -53,13 +56,33 @@ def timing_table(name, *operations):
         row = [workload if len(operations) == 1 else f"`{operation}`, {workload}"]
         row += [f"{duration(ours['seconds'])} ± {spread:.0%}", mebibytes(ours)]
         row += [f"{ours['gb_per_s']:.0f}" if ours["gb_per_s"] else ""] * rates
-        if len(peers) > 9:  # Too many to have a column each.
+        if len(others) > 9:  # Too many to have a column each.
             row.append(", ".join(f"{peer} {cells[peer]}" for peer in case if peer != OURS))
         else:
-            row += [cells.get(peer, "") for peer in peers]
+            row += [cells.get(peer, "") for peer in others]
         rows.append(row)
-    columns = ["Beside"] if len(peers) > 9 else peers
+    columns = ["Beside"] if len(others) > 9 else others
     return table(["", "gpu_ewc", "Extra MiB", *["GB/s"] * rates, *columns], rows)
+
+
+def kinds():
+    """What each kind of Fisher costs with ten classes, in plain gradient passes."""
+    cases, rows = timings("fisher-cpu"), []
+    for kind in "exact", "sampled", "empirical":
+        found = [cases[f"{kind} Fisher", name] for name in TEN_CLASSES]
+        rows.append([kind, *(f"{c[OURS]['seconds'] / c[PLAIN]['seconds']:.1f}" for c in found)])
+    return table(["Gradient passes, with ten classes", *TEN_CLASSES], rows)
+
+
+def peers():
+    """Each peer's trial on one batch: its time if it was right, and otherwise the reason."""
+    rows = []
+    for (operation, workload), case in (timings("fisher-cpu") | timings("layers-cpu")).items():
+        if trials := case[OURS]["trials"]:
+            outcomes = [trials.get(peer, "") for peer in PEERS]
+            cells = [x if isinstance(x, str) else f"right, {duration(x)}" for x in outcomes]
+            rows.append([f"`{operation}`, {workload}", *cells])
+    return table(["On one batch", *PEERS], rows)
 
 
 def machine(name):
@@ -151,27 +174,24 @@ def frontier():
 
 
 def headline():
-    core, rows = timings("core-cpu"), []
-    for job, case, peers in [
-        (
-            "Streaming step, 5e7 parameters",
-            core["pre_update", "5e7"],
-            ["torch.compile", "autograd"],
-        ),
-        (
-            "Streaming step, GPT-2's tensors",
+    core, fisher = timings("core-cpu"), timings("fisher-cpu")
+    jobs = {
+        "Streaming step, 5e7 parameters": (core["pre_update", "5e7"], "torch.compile", "autograd"),
+        "Streaming step, GPT-2's tensors": (
             core["pre_update", "GPT-2"],
-            ["torch.compile", "_foreach"],
+            "torch.compile",
+            "_foreach",
         ),
-        (
-            "Empirical Fisher, distilgpt2, 160 sequences",
-            timings("fisher-cpu")["empirical Fisher", "distilgpt2, 16 × 32 tokens"],
-            ["plain gradient", "Opacus", "vmap"],
-        ),
+    }
+    for job, case in [
+        ("Empirical Fisher, distilgpt2, 128 sequences", fisher["empirical Fisher", GPT2]),
+        ("Exact Fisher, CNN with ten classes, 1,024 images", fisher["exact Fisher", "CNN"]),
     ]:
-        ours = case[OURS]["seconds"]
-        others = ", ".join(f"{peer} {duration(case[peer]['seconds'])}" for peer in peers)
-        rows.append([job, duration(ours), others])
+        jobs[job] = case, *(name for name in (PLAIN, best_peer(case), LOOP) if name in case)
+    rows = []
+    for job, (case, *others) in jobs.items():
+        times = [f"{name} {duration(case[name]['seconds'])}" for name in dict.fromkeys(others)]
+        rows.append([job, duration(case[OURS]["seconds"]), ", ".join(times)])
     return table(["On two CPU cores", "gpu_ewc", "In the same run"], rows)
 
 
@@ -197,6 +217,9 @@ TABLES = {
         name: lambda name=name: timing_table(f"{name}-cpu")
         for name in ("fisher", "optimizer", "sweep")
     },
+    "layers": lambda: timing_table("layers-cpu", "sampled Fisher"),
+    "kinds": kinds,
+    "peers": peers,
     **{f.__name__: f for f in (gpu, host, split_mnist, permuted_mnist, drift, frontier)},
 }
 

@@ -37,13 +37,13 @@ class Case:
     tolerance: float = 1e-5
     #: Contestants that do a different job, as a yardstick, and are not compared.
     yardsticks: tuple[str, ...] = ()
-    #: Gives the answer that the others must match. By default the first contestant does.
-    expected: Callable | None = None
     rounds: int = 15
-    #: What to multiply a contestant's time by, where it does only a known share of the job.
-    scales: dict = dataclasses.field(default_factory=dict)
+    #: Whether calls take seconds, and the contestants are warm. The call that is checked then also
+    #: gives the peak memory and counts as the first round, and no round is skipped.
+    long: bool = False
     #: Whether to leave out the wait for the device.
     host_only: bool = False
+    #: Further entries for the first contestant's record.
     notes: dict = dataclasses.field(default_factory=dict)
 
 
@@ -78,12 +78,31 @@ def peak_extra_bytes(call, device):
         call()
         return torch.cuda.max_memory_allocated() + pool.total_bytes() - before
     if platform.libc_ver()[0] != "glibc":
+        call()
         return None
     ctypes.CDLL(None).malloc_trim(0)
     Path("/proc/self/clear_refs").write_text("5")
     before = _status("VmRSS")
     call()
     return max(0, _status("VmHWM") - before)
+
+
+def timed(call, device):
+    """The result of one call, and its seconds."""
+    wait(device)
+    start = time.perf_counter()
+    result = call()
+    wait(device)
+    return result, time.perf_counter() - start
+
+
+def _first_call(call, device, with_memory):
+    """The result of one call, its seconds and, if asked for, its peak memory."""
+    if not with_memory:
+        return *timed(call, device), None
+    outcome = []
+    peak = peak_extra_bytes(lambda: outcome.extend(timed(call, device)), device)
+    return *outcome, peak
 
 
 def _seconds(call, repeats, device, host_only=False):
@@ -98,7 +117,7 @@ def _seconds(call, repeats, device, host_only=False):
 
 def measure(case, device, quick, failed):
     """One record for each contestant. One that raises or disagrees goes to `failed`, untimed."""
-    scales = case.scales
+    scales = {}
     if (case.floor_bytes or 0) >= 10**8:
         # The memory's own speed, timed in the same rounds, and scaled to the bytes of this job.
         size = min(case.floor_bytes // 12, 2 * 10**8)
@@ -107,15 +126,11 @@ def measure(case, device, quick, failed):
         scales = {name: case.floor_bytes / (n * size) for name, n in zip(probes, (8, 12))}
         case.contestants |= probes
         case.yardsticks += tuple(probes)
-    repeats, first = {}, {}
-    reference = _sample(case.expected()) if case.expected else None
+    repeats, first, peaks, reference = {}, {}, {}, None
     for name, call in list(case.contestants.items()):
         try:
             case.reset(True)
-            start = time.perf_counter()
-            result = call()
-            wait(device)
-            first[name] = time.perf_counter() - start
+            result, first[name], peaks[name] = _first_call(call, device, case.long)
             if name not in case.yardsticks:
                 answer = _sample(result)
                 reference = answer if reference is None else reference
@@ -129,13 +144,15 @@ def measure(case, device, quick, failed):
             del case.contestants[name]
             continue
         case.reset(False)
-        # A first call may have compiled something, so only the heaviest cases go by it.
-        once = first[name] if first[name] > 0.02 and case.rounds < 5 else _seconds(call, 1, device)
-        repeats[name] = 1 if quick else int(np.clip(0.02 / once, 1, 200))
-    times = {name: [] for name in case.contestants}
+        if quick or case.long:
+            repeats[name] = 1
+        else:  # The first call is no guide, as it may have compiled something.
+            repeats[name] = int(np.clip(0.02 / _seconds(call, 1, device), 1, 200))
+    times = {name: [first[name]] * case.long for name in case.contestants}
     budget, spent = case.rounds / 10 * len(times), 0.0
-    for turn in range(1 if quick else case.rounds):
-        if turn >= min(case.rounds - 1, max(4, case.rounds - 15)) and spent > budget:
+    fewest = case.rounds if case.long else min(case.rounds - 1, max(4, case.rounds - 15))
+    for turn in range(case.long, 1 if quick else case.rounds):
+        if turn >= fewest and spent > budget:
             break
         for name, call in case.contestants.items():
             case.reset(False)
@@ -159,10 +176,10 @@ def measure(case, device, quick, failed):
                 "rounds": len(times[name]),
                 "first_call_seconds": first[name],
                 "gb_per_s": case.floor_bytes and case.floor_bytes / median / 1e9,
-                "peak_extra_bytes": peak_extra_bytes(call, device),
-                **case.notes,
+                "peak_extra_bytes": peaks[name] if case.long else peak_extra_bytes(call, device),
             }
         )
+    records[0] |= case.notes
     return records
 
 

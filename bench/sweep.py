@@ -14,7 +14,8 @@ from torch import nn
 from gpu_ewc import ElasticWeightConsolidation, StreamingEWC
 from gpu_ewc.torch import EWC, OnlineEWC, diagonal_fisher
 
-from .fisher import PLAIN, plain_gradient
+from .architectures import Task
+from .contest import PLAIN, plain_gradient
 from .optimizer import protected
 from .runner import OURS, Case
 
@@ -147,7 +148,7 @@ def fisher_kind(model, device, kind):
     x = torch.randn(4, 48, model[0].in_features, device=device)
     batches = list(zip(x, torch.randint(5, (4, 48), device=device)))
     ours = functools.partial(diagonal_fisher, model, batches, kind=kind, progress=False)
-    return None, ours, {PLAIN: lambda: plain_gradient(model, batches)}
+    return None, ours, {PLAIN: lambda: plain_gradient(Task(model, batches))}
 
 
 def consolidate(model, device):

@@ -4,9 +4,20 @@ import itertools
 
 import numpy as np
 
+from .architectures import LONG, OPAQUE
+from .contest import PLAIN, best_peer
+from .fisher import GPT2, TEN_CLASSES
+from .layers import TRAINING
+from .peers import LOOP
 from .runner import OURS
 
-GPT2 = "distilgpt2, 16 × 32 tokens"
+#: The most time that the sampled Fisher may take, in plain gradient passes.
+PASSES = {
+    **dict.fromkeys(["TransformerEncoder", "T5", "Whisper"], 1.5),
+    **dict.fromkeys(["Mixtral", "Qwen3-MoE", "transposed convolutions"], 2),
+    **dict.fromkeys(["GRU", "LSTM"], 2.5),
+    **dict.fromkeys(["Gaussian policy, 64 wide", "Gaussian policy, 256 wide"], 3),
+}
 
 
 def _row(name, value, relation, bound, unit="×"):
@@ -60,17 +71,35 @@ def _core(cases):
 def _fisher(cases):
     for (operation, name), case in cases.items():
         if operation != "exact Fisher" and name not in ("CNN", "ViT-Tiny"):
-            time, bound = _ratio(case, OURS, "plain gradient"), 1.5 if "ResNet" in name else 1.2
+            time, bound = _ratio(case, OURS, PLAIN), 1.5 if "ResNet" in name else 1.2
             yield _row(f"`{operation}`, {name}: time against a plain gradient", time, "≤", bound)
     for name, case in {name: c for (o, name), c in cases.items() if o != "exact Fisher"}.items():
-        allowed = case["plain gradient"]["peak_extra_bytes"] + case[OURS]["fisher_bytes"]
+        allowed = case[PLAIN]["peak_extra_bytes"] + case[OURS]["fisher_bytes"]
         memory = case[OURS]["peak_extra_bytes"] / allowed
         yield _row(f"Fisher, {name}: memory against a plain gradient plus F", memory, "≤", 1.15)
-    yield from _faster(cases, ("empirical Fisher", GPT2), vmap=2, Opacus=2, persampleloop=2)
     yield from _faster(cases, ("empirical Fisher", "MLP, batch 512"), persampleloop=10)
+    bounds = {("empirical Fisher", GPT2): 2}
     for kind, bound in ("empirical", 1), ("exact", 2):
-        for name in "MLP, batch 512", "CNN":
-            yield from _faster(cases, (f"{kind} Fisher", name), BackPACK=bound)
+        bounds |= {(f"{kind} Fisher", name): bound for name in TEN_CLASSES}
+    for (operation, name), bound in bounds.items():
+        if peer := best_peer(case := cases[operation, name]):
+            title = f"`{operation}`, {name}: speed against the best peer, {peer}"
+            yield _row(title, _ratio(case, peer), "≥", bound)
+
+
+def _layers(cases):
+    for (operation, name), case in cases.items():
+        title = f"`{operation}`, {name}:"
+        if name == LONG:
+            memory = case[OURS]["peak_extra_bytes"] / case[TRAINING]["peak_extra_bytes"]
+            yield _row(f"{title} memory against a {TRAINING}", memory, "≤", 1.15)
+        else:
+            other, bound = (LOOP, 1.15) if name == OPAQUE else (PLAIN, PASSES[name])
+            yield _row(f"{title} time against a {other}", _ratio(case, OURS, other), "≤", bound)
+        peer = best_peer(case)
+        yield _row(
+            f"{title} time against the best peer, {peer}", _ratio(case, OURS, peer), "≤", 0.5
+        )
 
 
 def _optimizer(cases):
@@ -146,6 +175,7 @@ def rows(timings, load):
     """Name, target, measured figure, and whether it is met."""
     yield from _core(timings("core-cpu"))
     yield from _fisher(timings("fisher-cpu"))
+    yield from _layers(timings("layers-cpu"))
     yield from _optimizer(timings("optimizer-cpu"))
     yield from _sweep(timings("sweep-cpu"))
     yield from _experiments(load)

@@ -5,18 +5,24 @@ import sys
 
 import numpy as np
 import pytest
+import torch
 
 from bench import (
+    architectures,
+    contest,
     core,
     drift,
     gpu,
     host,
+    layers,
     mnist,
+    peers,
     permuted_mnist,
     report,
     runner,
     split_mnist,
     split_mnist_time,
+    targets,
 )
 
 from .processes import python
@@ -32,6 +38,7 @@ def test_the_gpu_run_completes_at_toy_sizes(tmp_path):
     timed = [(r["operation"], r["contestant"]) for r in results["records"]]
     assert timed[0] == ("pre_update", "gpu_ewc") and results["machine"]["gpu"]
     assert {("penalty", "cupy.fuse"), ("compute_fisher", "einsum")} <= set(timed)
+    assert ("sampled Fisher", peers.LOOP) in timed
 
 
 @pytest.mark.slow
@@ -65,6 +72,49 @@ def test_a_wrong_contestant_is_not_timed_and_the_run_goes_on(tmp_path):
     results = runner.run({"bad": case(1.1), "good": case(1.0)}, "cpu", tmp_path / "out", True)
     assert [failure["case"] for failure in results["failures"]] == ["add, 1.1: peer"]
     assert [record["contestant"] for record in results["records"]] == ["ours", "ours", "peer"]
+
+
+def test_the_layers_are_timed_beside_a_plain_gradient_and_the_loop(tmp_path):
+    results = runner.run(layers.cases("cpu", quick=True), "cpu", tmp_path / "out", quick=True)
+    timed = [record["contestant"] for record in results["records"]]
+    assert timed[:3] == [runner.OURS, contest.PLAIN, peers.LOOP] and not results["failures"]
+    assert isinstance(results["records"][0]["trials"]["vmap"], float)
+
+
+def test_every_architecture_has_a_target():
+    special = {"toy", architectures.OPAQUE, architectures.LONG}
+    assert architectures.ARCHITECTURES.keys() - special == targets.PASSES.keys()
+
+
+def forgets_the_scale(task, kind):
+    add = peers.per_sample_loop(task, kind)
+    return lambda totals, batch: add([torch.zeros_like(totals[0]), *totals[1:]], batch)
+
+
+def test_a_peer_that_is_wrong_or_raises_is_left_out_with_the_reason():
+    candidates = {
+        "right": peers.per_sample_loop,
+        "wrong": forgets_the_scale,
+        "broken": lambda task, kind: {}["weight"],
+    }
+    task = architectures.architecture("toy", count=2)
+    right, trials = contest.try_out(candidates, task, "empirical", "cpu")
+    assert list(right) == ["right"]
+    assert trials["wrong"] == "is 100% off on `log_std`"
+    assert trials["broken"] == "raises KeyError: 'weight'"
+
+
+def test_a_disagreement_with_the_plain_loop_fails_the_case():
+    task = architectures.architecture("toy", count=1)
+    with pytest.raises(peers.Unable, match="log_std"):
+        contest.try_out({peers.LOOP: forgets_the_scale}, task, "empirical", "cpu")
+
+
+def test_every_long_call_is_a_timed_round():
+    calls = []
+    case = runner.Case("add", "", {"ours": lambda: calls.append(0) or 1.0}, rounds=3, long=True)
+    (record,) = runner.measure(case, "cpu", False, None)
+    assert len(calls) == record["rounds"] == 3
 
 
 @pytest.mark.parametrize(
