@@ -20,7 +20,7 @@ def fisher(name, kind, candidates, device):
     task = Task(*network(name, device, BATCHES))
     if heavy := hasattr(task.model, "config"):
         task.log_likelihood = _of_hugging_face
-    return contest(name, task, kind, device, candidates, rounds=2 if heavy else 5)
+    return contest(name, task, kind, device, candidates, rounds=2 if heavy else 9)
 
 
 def cases(device, quick):
