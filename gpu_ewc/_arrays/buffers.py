@@ -68,6 +68,10 @@ class Buffers:
         like = next((item for item in items if library_of(item)), default)
         library, arrays, layouts = library_of(like) or NUMPY, [], []
         seen: dict[Hashable, Any] = {}
+        if not ties and (ordinary := library.ordinary_layouts(items)):
+            buffers = cls(structure, library, items)
+            buffers.layouts = ordinary
+            return buffers
         for key, item in zip(structure.all_keys, items):
             if not library_of(item):
                 item = from_numbers(item, label(name, key), library, like)
@@ -86,11 +90,11 @@ class Buffers:
 
     @cached_property
     def layouts(self) -> list[Layout]:
-        return [self.library.layout(array) for array in self.arrays]
+        return self.library.layouts(self.arrays)
 
     def map(self, make: Callable[[Array, str], Array]) -> "Buffers":
         """New buffers of `make(array, dtype)`."""
-        arrays = [make(array, layout.dtype) for array, layout in zip(self.arrays, self.layouts)]
+        arrays = list(map(make, self.arrays, self.dtypes))
         return Buffers(self.structure, self.library, arrays, self.placed)
 
     def wide_zeros(self) -> "Buffers":

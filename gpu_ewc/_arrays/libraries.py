@@ -99,6 +99,13 @@ class Library:
         dtype = str(array.dtype).rpartition(".")[2]
         return Layout(tuple(array.shape), strides, dtype, str(array.device), writable)
 
+    def layouts(self, arrays: Sequence[Array]) -> list[Layout]:
+        return list(map(self.layout, arrays))
+
+    def ordinary_layouts(self, items: Sequence[Any]) -> list[Layout] | None:
+        """The layouts, if one quick look shows float arrays of this library with no `defect`."""
+        return None
+
     def defect(self, array: Array) -> str | None:
         """Why this array cannot be used at all, if it cannot."""
         if self.name == "jax" and isinstance(array, sys.modules["jax"].core.Tracer):

@@ -3,7 +3,7 @@
 import functools
 from collections.abc import Sequence
 from contextlib import AbstractContextManager
-from operator import attrgetter
+from operator import attrgetter, le
 from typing import Any
 
 import numpy as np
@@ -16,6 +16,9 @@ from gpu_ewc._compat import torch as compat
 # From this many bytes on NumPy asks for huge pages, and PyTorch does not. The first write to small
 # pages takes several times as long as a pass over the memory.
 _HUGE = 1 << 22
+# NumPy's memory does not start on a cache line, so some vector loads would span two.
+_LINE = 64
+_shape, _dtype, _device, _nbytes = map(attrgetter, ("shape", "dtype", "device", "nbytes"))
 _describe = attrgetter("__class__", "shape", "dtype", "device", "layout")
 
 
@@ -34,7 +37,8 @@ def _reach(shape: torch.Size, steps: tuple[int, ...]) -> int:
 def _owns_its_memory(tensor: Tensor) -> bool:
     """A storage can be shrunk under a tensor, as FSDP and offloading do, or never have existed."""
     try:
-        if not (reach := _reach(tensor.shape, tensor.stride())):
+        reach = tensor.numel() if tensor.is_contiguous() else _reach(tensor.shape, tensor.stride())
+        if not reach:
             return True
         storage, needed = tensor.untyped_storage(), tensor.storage_offset() + reach
         return needed * tensor.itemsize <= storage.nbytes() and storage.data_ptr() != 0
@@ -76,6 +80,27 @@ class Torch(Library):
     def layout(self, array: Tensor) -> Layout:
         return _layout(array.shape, array.stride(), array.dtype, array.device)
 
+    def layouts(self, arrays: Sequence[Tensor]) -> list[Layout]:
+        facts = (map(read, arrays) for read in (_shape, Tensor.stride, _dtype, _device))
+        return list(map(_layout, *facts))
+
+    def ordinary_layouts(self, items: Sequence[Any]) -> list[Layout] | None:
+        if not set(map(type, items)) <= {Tensor, torch.nn.Parameter}:
+            return None
+        try:
+            storages = list(map(Tensor.untyped_storage, items))
+            ordinary = (
+                all(map(Tensor.is_contiguous, items))
+                and not any(map(Tensor.storage_offset, items))
+                and all(map(le, map(_nbytes, items), map(UntypedStorage.nbytes, storages)))
+                and all(map(UntypedStorage.data_ptr, storages))
+                and not any(map(Tensor.is_neg, items))
+            )
+            layouts = self.layouts(items) if ordinary else None
+        except RuntimeError:  # One is sparse or nested, or has no storage.
+            return None
+        return layouts if layouts and set(map(_dtype, layouts)) <= ITEMSIZE.keys() else None
+
     def defect(self, array: Tensor) -> str | None:
         if array.layout is not torch.strided or array.is_nested:
             return f"a sparse or nested tensor ({array.layout}). Only dense ones are supported"
@@ -106,7 +131,8 @@ class Torch(Library):
             return like.new_empty(shape, dtype=self.dtype(dtype))
         if (size := like.numel() * ITEMSIZE[dtype]) < _HUGE or not like.is_cpu:
             return torch.empty_like(like, dtype=self.dtype(dtype))
-        memory = torch.from_numpy(np.empty(size, np.uint8)).untyped_storage()
+        raw = np.empty(size + _LINE, np.uint8)
+        memory = torch.from_numpy(raw[-raw.ctypes.data % _LINE :][:size]).untyped_storage()
         steps = torch.empty_like(like, device="meta").stride()
         return like.new_empty(0, dtype=self.dtype(dtype)).set_(memory, 0, like.shape, steps)
 

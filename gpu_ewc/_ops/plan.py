@@ -3,6 +3,7 @@
 import functools
 import struct
 from collections.abc import Sequence
+from operator import attrgetter
 from typing import Any, NamedTuple
 
 from gpu_ewc import _backends
@@ -16,6 +17,7 @@ from gpu_ewc._ops.checks import row_problem
 from gpu_ewc._ops.formulas import Formula
 
 Columns = Sequence[list[Any]]
+_dtype = attrgetter("dtype")
 
 
 class _Plan(NamedTuple):
@@ -29,6 +31,7 @@ class _Plan(NamedTuple):
     written: list[slice]
     state: list[Array]
     state_pointers: list[int]
+    state_packed: bytes
 
 
 #: A checked call: its plan, its columns, all its arrays and their addresses.
@@ -93,11 +96,11 @@ class Pass:
                 plan = self._with_state(plan, arrays)
         elif library.moves_memory:
             plan = self._with_state(plan, arrays)
-        pointers = library.pointers(arrays) + plan.state_pointers
+        pointers = library.pointers(arrays)
         arrays += plan.state
-        packed = plan.pack(*pointers)
+        packed = plan.pack(*pointers) + plan.state_packed
         if packed != self._cleared and plan.overlap:
-            if clash := plan.overlap.find(pointers, packed):
+            if clash := plan.overlap.find(pointers + plan.state_pointers, packed):
                 raise self._overlap_error(clash, plan.kept, len(arrays))
             self._cleared = packed
         return plan, given, arrays, packed
@@ -133,7 +136,7 @@ class Pass:
         """`total`, for buffers that have only just been checked or made."""
         arrays = [array for buffers in given for array in buffers.arrays]
         plan = self._replan(None, arrays, [buffers.layouts for buffers in given])
-        packed = plan.pack(*self._library.pointers(arrays), *plan.state_pointers)
+        packed = plan.pack(*self._library.pointers(arrays)) + plan.state_packed
         bound = plan, [buffers.arrays for buffers in given], arrays + plan.state, packed
         return sum(map(float, self.run(bound, scalars)), 0.0)
 
@@ -179,7 +182,9 @@ class Pass:
 
     def _column(self, k: int, rows: Sequence[int], arrays: Sequence[Array]) -> list[Layout]:
         name, keys, library = self._name(k), self._like.structure.keys, self._library
-        return [checked_layout(a, name, keys[i], library) for i, a in zip(rows, arrays)]
+        return library.ordinary_layouts(arrays[: len(rows)]) or [
+            checked_layout(a, name, keys[i], library) for i, a in zip(rows, arrays)
+        ]
 
     def _layouts(
         self, kept: list[int] | None, arrays: list[Array], known: Sequence[list[Layout]] = ()
@@ -219,7 +224,7 @@ class Pass:
         for position, layouts in enumerate(zip(*columns)):
             own = layouts[-1]
             if 0 not in own.shape:
-                group = groups.setdefault((own.device, tuple([x.dtype for x in layouts])), [])
+                group = groups.setdefault((own.device, tuple(map(_dtype, layouts))), [])
                 group.append(Row(range(position, n * len(layouts), n), layouts, own.shape))
         single = self._like.structure.kind == "array"
         launches = [
@@ -233,11 +238,11 @@ class Pass:
             flat = [layout for column in columns for layout in column]
             overlap = OverlapCheck(flat, [flag for flag in self._changed for _ in rows])
         written = [slice(k * n, (k + 1) * n) for k in formula.writes]
-        pack = struct.Struct(f"{n * len(formula.columns)}q").pack
+        pack = struct.Struct(f"{n * first}q").pack
         matches = _no_match if self._once else library.matcher(arrays)
-        plan = _Plan(
-            matches, kept, launches, pack, overlap, written, state, library.pointers(state)
-        )
+        pointers = library.pointers(state)
+        packed = struct.pack(f"{len(state)}q", *pointers)
+        plan = _Plan(matches, kept, launches, pack, overlap, written, state, pointers, packed)
         self._plan, self._cleared = plan, b""
         return plan
 

@@ -2,7 +2,7 @@
 
 import abc
 import warnings
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Iterable, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -160,7 +160,7 @@ class Protector(abc.ABC):
         self.terms()
         guard.links[:] = [*links, link := Link(self, proximal, fused)]
         if self.ledger.entries:
-            self.watch()
+            self.watch(optimizers_of(self))
             self.ledger.trust(map(id, parameters_of(optimizer)))
         return Attachment(guard, link)
 
@@ -185,8 +185,8 @@ class Protector(abc.ABC):
             links.append(link)
         return links
 
-    def watch(self) -> None:
-        self.ledger.watch({self.model, self.wrapper, *optimizers_of(self)})
+    def watch(self, optimizers: Iterable[Optimizer]) -> None:
+        self.ledger.watch({self.model, self.wrapper, *optimizers})
 
     def _signs(self) -> dict[int, float]:
         """By id, the sign of each parameter of an attached optimizer. The newest one decides."""
@@ -201,7 +201,7 @@ class Protector(abc.ABC):
             if work := apply.Work.of(self, groups, in_step=False):
                 for job in work.jobs(Step(self._strength), Source.ADDED, False, False):
                     job()
-                self.watch()
+                self.watch(optimizers_of(self))
                 self.ledger.trust(signs)
 
     def before_backward(
@@ -213,7 +213,7 @@ class Protector(abc.ABC):
         has to leave out.
         """
         attached, served = self._signs(), set[int]()
-        self.watch()
+        self.watch(optimizers_of(self))
         self.ledger.note_returned([p for p in returned if id(p) in attached])
         for parameter in () if self.ledger.is_empty else params:
             entry = self.ledger.entries.get(id(parameter))

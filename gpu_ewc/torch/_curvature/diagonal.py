@@ -184,9 +184,9 @@ class Diagonal:
         for group in groups:
             plain, adapted = self._sorted(group.params)
             if plain:
-                jobs += diagonal_jobs(self._terms_of(plain), group._replace(params=plain), step)
+                jobs += diagonal_jobs(self._terms_of(plain), group.of(plain), step)
             for name, params in adapted.items():
-                layers.setdefault(name, []).append(group._replace(params=params))
+                layers.setdefault(name, []).append(group.of(params))
         return jobs + [functools.partial(self._add_to_layer, *x, step) for x in layers.items()]
 
     @torch.no_grad()
@@ -228,7 +228,8 @@ def _checked(fisher: Any, view: View) -> dict[str, Tensor]:
     if missing := [name for name in targets if name not in given]:
         raise ValueError(f"fisher lacks {missing[0]!r}. Give zeros to leave a parameter free.")
     for name in targets if view.adapted else given:  # Frozen base weights need no state.
-        result[name], shape = torch.as_tensor(given[name]), view.parameters[name].shape
+        value, shape = given[name], view.parameters[name].shape
+        result[name] = value if isinstance(value, Tensor) else torch.as_tensor(value)
         if result[name].shape != shape:
             require_shape(label("fisher", name), tuple(result[name].shape), tuple(shape), False)
     return result
@@ -240,7 +241,8 @@ def _part(fisher: Tensor | None, view: View, name: str, weights: Tensor) -> Tens
         return _model.wide_zeros(weights)
     if name in view.shardings and not Sharding.of(fisher):
         fisher = view.shardings[name].part_of(fisher)
-    return local(fisher).to(weights.device, _model.wide(weights))
+    fisher, device, dtype = local(fisher), weights.device, _model.wide(weights)
+    return fisher if (fisher.device, fisher.dtype) == (device, dtype) else fisher.to(device, dtype)
 
 
 def _cut_up(

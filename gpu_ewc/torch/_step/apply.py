@@ -30,8 +30,8 @@ class Penalty(Protocol):
 
     def require_parameters_in(self, optimizer: torch.optim.Optimizer) -> None: ...
 
-    def watch(self) -> None:
-        """Let the ledger hear of every `zero_grad`."""
+    def watch(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
+        """Let the ledger hear of `zero_grad` on the model and on these."""
 
 
 def _trained(terms: Terms, ledger: Ledger, params: Iterable[Tensor]) -> list[Tensor]:
@@ -56,7 +56,8 @@ def _trained(terms: Terms, ledger: Ledger, params: Iterable[Tensor]) -> list[Ten
         (found if parameter.requires_grad else frozen).append(parameter)
     # A parameter that was frozen after its backward pass is still trained, as in a GAN. Zeros are
     # only what zero_grad(set_to_none=False) has left, and momentum would move it on them.
-    for parameter, trained in zip(frozen, on_host([local(p.grad).any() for p in frozen])):
+    nonzero = on_host([local(p.grad).any() for p in frozen]) if frozen else []
+    for parameter, trained in zip(frozen, nonzero):
         if trained:
             found.append(parameter)
         else:
@@ -94,9 +95,9 @@ class Work(NamedTuple):
                         f"{entry.source.value} served {terms.covered[id(entry.parameter)]} for an "
                         "optimizer with the other setting of maximize. Remove that one's handle."
                     )
-            fresh.append(group._replace(params=lacking))
+            fresh.append(group.of(lacking))
             left = [entry.parameter for entry in served if group.rate and not entry.damped]
-            undamped.append(group._replace(params=left, pulls=False))
+            undamped.append(group.of(left, pulls=False))
         return cls(penalty, terms, fresh, undamped, in_loss)
 
     def jobs(self, step: Step, source: Source, watched: bool, damps: bool) -> list[Job]:
@@ -121,7 +122,7 @@ def damp_together(works: Sequence[Work], step: Step, watched: bool) -> None:
                 pulling.setdefault(parameter, []).append(work)
         for parameter, each in pulling.items():
             parts = (x.terms.stiffness(parameter) * x.penalty.strength for x in each)
-            alone = groups[0]._replace(params=[parameter])
+            alone = groups[0].of([parameter])
             damp(alone, [functools.reduce(torch.add, parts)], step)
             for work in each:
                 work.note([alone], Source.STEP, watched)

@@ -155,10 +155,11 @@ def _protect(optimizer: Optimizer, links: list[Link], watched: bool) -> list[Pen
             watched |= link.penalty.ledger.shared
     scaling = getattr(optimizer, "grad_scale", None), getattr(optimizer, "found_inf", None)
     alone, jobs = len(works) == 1, []
-    for work in sorted(works, key=lambda work: not work.terms.learns):
+    for work in works if alone else sorted(works, key=lambda work: not work.terms.learns):
         jobs += work.jobs(Step(work.penalty.strength, *scaling), Source.STEP, watched, alone)
         if watched:
-            work.penalty.watch()
+            shared = work.penalty.ledger.shared
+            work.penalty.watch(optimizers_of(work.penalty) if shared else [optimizer])
     if damped and not alone:
         jobs.append(functools.partial(apply.damp_together, damped, Step(1.0, *scaling), watched))
     for job in jobs:

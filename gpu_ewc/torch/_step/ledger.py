@@ -25,14 +25,13 @@ _LEDGERS: "weakref.WeakSet[Ledger]" = weakref.WeakSet()
 
 
 class _Served(NamedTuple):
-    """Gradients that the current step has given the penalty's, as they were just after."""
+    """Parameters whose gradients the current step has given the penalty's."""
 
     params: list[Tensor]
-    gradients: list[Any]
-    versions: list[int]
+    #: Their gradients with their version counts just after, or None where they are watched.
+    seen: list[tuple[Any, int]] | None
     sign: float
     damped: bool
-    watched: bool
 
 
 class Ledger:
@@ -58,10 +57,11 @@ class Ledger:
     @property
     def entries(self) -> dict[int, Entry]:
         while self._in_step:
-            params, gradients, versions, sign, damped, watched = self._in_step.pop(0)
-            for p, gradient, count in zip(params, gradients, versions):
-                if watched or (version(gradient) == count and p.grad is gradient):
-                    self._entries[id(p)] = Entry(p, Source.STEP, sign, damped, watched)
+            params, seen, sign, damped = self._in_step.pop(0)
+            if seen is not None:
+                params = [p for p, (g, n) in zip(params, seen) if version(g) == n and p.grad is g]
+            for p in params:
+                self._entries[id(p)] = Entry(p, Source.STEP, sign, damped, watched=seen is None)
         return self._entries
 
     @property
@@ -160,9 +160,9 @@ class Ledger:
         damped: bool = False,
     ) -> None:
         if source is Source.STEP:
-            gradients: list[Any] = [parameter.grad for parameter in params]
-            versions = list(map(version, gradients))
-            self._in_step.append(_Served(params, gradients, versions, sign, damped, watched))
+            gradients: list[Any] = [] if watched else [parameter.grad for parameter in params]
+            seen = None if watched else list(zip(gradients, map(version, gradients)))
+            self._in_step.append(_Served(params, seen, sign, damped))
         elif params:
             weights, self._passed = Weights(params), False
             new = {id(p): Entry(p, source, sign, damped, watched, weights) for p in params}

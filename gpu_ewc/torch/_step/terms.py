@@ -35,6 +35,10 @@ class Group(NamedTuple):
             return (self.sign * scale * strength,)
         return self.sign * scale, strength * self.pulls, self.rate * strength, self.decay
 
+    def of(self, params: list[Tensor], pulls: bool = True) -> "Group":
+        """Other parameters with these settings."""
+        return Group(params, self.sign, self.rate, self.decay, self.risen, pulls and self.pulls)
+
     def undamped(self) -> "Group":
         return Group(self.params, self.sign)
 
@@ -74,13 +78,12 @@ class Terms(Protocol):
 def groups_of(optimizer: Optimizer, damped: bool) -> list[Group]:
     groups = []
     for settings in optimizer.param_groups:
-        group = Group(settings["params"], -1.0 if settings.get("maximize") else 1.0)
+        sign, rate, decay, risen = -1.0 if settings.get("maximize") else 1.0, 0.0, 0.0, None
         if damped:
             rate, decay = float(settings["lr"]), float(settings["weight_decay"])
             earlier = settings.get("ewc_lr", rate)
             risen = (earlier, optimizer.state) if earlier < rate else None
-            group = group._replace(rate=rate, decay=decay, risen=risen)
-        groups.append(group)
+        groups.append(Group(settings["params"], sign, rate, decay, risen))
     return groups
 
 
@@ -115,7 +118,7 @@ def damp(group: Group, stiffnesses: list[Tensor], step: Step) -> None:
     """Damp gradients that hold their penalty already, with these in the place of F."""
     fisher = Buffers.of(stiffnesses, "stiffness")
     terms = Quadratic(fisher, fisher, 0.0, False, None)
-    for job in diagonal_jobs(terms, group._replace(pulls=False), step):
+    for job in diagonal_jobs(terms, group.of(group.params, pulls=False), step):
         job()
 
 
