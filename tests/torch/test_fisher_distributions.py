@@ -303,3 +303,141 @@ def test_advice_for_a_hugging_face_problem_type(problem, scale):
     expected = loop(model, [(lambda m, row=row: score(m, row), None) for row in ids], "values")
     (function,) = advised(model, batch)
     assert_matches(diagonal_fisher(model, [batch], distribution=function), expected)
+
+
+# ---- Advice for batches with padding, ignored labels or another dtype
+
+
+class Tagger(Net):
+    def forward(self, x, attention_mask=None):
+        return self.run(core(self, x))
+
+
+def tagger(finish):
+    return Tagger(finish, **dict(small().named_children()))
+
+
+MASK = torch.tensor([[1, 1, 1], [1, 0, 0], [1, 1, 0]])
+TAGS = torch.tensor([[-100, 1, 0], [2, 0, 0], [1, -100, 0]])
+
+
+def on(counted, meaning):
+    """The meaning for these positions alone. `by_divergence` still divides by the samples."""
+    return lambda m, x: meaning(m, x[counted])
+
+
+REAL, TAGGED, BOTH = MASK == 1, TAGS != -100, (MASK == 1) & (TAGS != -100)
+FIRST = [
+    lambda m, x: Bernoulli(logits=core(m, x)[..., 0]),
+    lambda m, x: Normal(core(m, x)[..., 0], 1.0),
+]
+#: What the model does to its logits, the batch's other fields, and what the advice has to mean.
+MASKED = {
+    "padding": (lambda z: z.softmax(2), {"attention_mask": MASK}, [on(REAL, classes())]),
+    "ignored labels": (lambda z: z.softmax(2), {"labels": TAGS}, [on(TAGGED, classes())]),
+    "both": (torch.sigmoid, {"attention_mask": MASK, "labels": TAGS}, [on(BOTH, binary)]),
+    "classes on axis 1": (lambda z: z.softmax(2).mT, {"y": TAGS}, [on(TAGGED, classes())]),
+    "float targets": (
+        lambda z: z,
+        {"attention_mask": MASK.bool(), "labels": torch.full((3, 3, 4), 0.3)},
+        [on(REAL, normal), on(REAL, binary), on(REAL, classes()), None],
+    ),
+    "heads": (
+        lambda z: z.split(2, 2),
+        {"attention_mask": MASK, "labels": TAGS},
+        [on(BOTH, meaning) for meaning in (*HALVES, classes())],
+    ),
+    "a column for each token": (
+        lambda z: z[..., :1],
+        {"attention_mask": MASK},
+        [on(REAL, meaning) for meaning in FIRST],
+    ),
+    "a value for each token": (
+        lambda z: z[..., 0].sigmoid(),
+        {"attention_mask": MASK},
+        [on(REAL, FIRST[0]), FIRST[0]],
+    ),
+    "ignored samples": (
+        lambda z: z[:, 0].softmax(1),
+        {"attention_mask": MASK, "labels": TAGS[:, 0]},
+        [lambda m, x: classes()(m, x[1:, 0])],
+    ),
+}
+
+
+@pytest.mark.parametrize("name", MASKED)
+def test_advice_leaves_out_padding_and_ignored_labels(name):
+    finish, fields, meanings = MASKED[name]
+    model, x = tagger(finish), torch.randn(3, 3, 2)
+    batch = {"x": x, **fields}
+    for function, meaning in zip(advised(model, batch), meanings, strict=True):
+        fisher = diagonal_fisher(model, [batch], distribution=function)
+        if meaning:
+            assert_matches(fisher, by_divergence(model, x, meaning))
+
+
+@pytest.mark.parametrize(
+    "collate",
+    [lambda x: x, labels, lambda x: {"x": x}, lambda x: (x.numpy(), labels(x)[1])],
+    ids=["bare", "pair", "dict", "numpy"],
+)
+def test_advice_casts_inputs_that_the_model_cannot_take(collate):
+    model, x = small(lambda self, x: core(self, x).softmax(1)), torch.randn(4, 2)
+    check_advice(model, collate(x.double()), x, [classes()])
+
+
+def test_advice_casts_a_third_item_and_a_list():
+    x, layers = torch.randn(5, 2), dict(small().named_children())
+    batch = *labels(x.double()), torch.full((5, 1), 3.0).double()
+    check_advice(Tasks(None, **layers), batch, x, [classes(lambda z: 3 * z), classes()])
+    batch = [2 * x.double(), x.double()], labels(x)[1]
+    check_advice(OneOrTwo(None, **layers), batch, x, [lambda m, x: classes()(m, 3 * x), classes()])
+
+
+def test_the_refusal_of_a_third_item_shows_both_batches():
+    model, x = Tasks(None, **dict(small().named_children())), torch.randn(5, 2)
+    wording = r"\(\(inputs, task\), targets\).* alone\. To keep the batch as it is, say what"
+    with pytest.raises(ValueError, match=wording):
+        diagonal_fisher(model, [(*labels(x), x[:, :1])])
+
+
+class Writer(Net):
+    """A causal model whose output is probabilities."""
+
+    def forward(self, input_ids, attention_mask=None, position_ids=None, labels=None):
+        z = self.b(self.a(input_ids))
+        if labels is None:
+            return z.softmax(2)
+        return functional.cross_entropy(z[:, :-1].mT, labels[:, 1:]), z.softmax(2)
+
+
+def writer():
+    return Writer(None, a=nn.Embedding(4, 3), b=nn.Linear(3, 4))
+
+
+def test_advice_shifts_the_labels_of_a_causal_model():
+    model, ids = writer(), torch.randint(4, (3, 3))
+    batch = {"input_ids": ids, "attention_mask": MASK, "labels": ids.where(TAGGED, -100)}
+    samples = [
+        (lambda m, row=row: m.b(m.a(row[:-1])), row.where(kept, -100)[1:])
+        for row, kept in zip(ids, BOTH)
+    ]
+    (function,) = advised(model, batch)
+    fisher = diagonal_fisher(model, [batch], distribution=function)
+    assert_matches(fisher, loop(model, samples, "exact"))
+
+
+@pytest.mark.parametrize(
+    ("fields", "limit"),
+    [
+        ({"attention_mask": MASK.flip(1)}, "leave padding where it is"),
+        ({"position_ids": torch.tensor([[0, 1, 0]] * 3)}, "do not take packed rows apart"),
+        ({"labels": TAGS.tolist()}, "count even where the label is -100"),
+    ],
+)
+def test_advice_says_what_it_leaves_out_and_still_runs(fields, limit):
+    model, batch = writer(), {"input_ids": torch.arange(9).view(3, 3) % 4, **fields}
+    with pytest.raises(ValueError, match=limit):
+        diagonal_fisher(model, [batch])
+    (function,) = advised(model, batch)
+    assert diagonal_fisher(model, [batch], distribution=function).info["samples"] == 3

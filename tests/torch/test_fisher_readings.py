@@ -240,6 +240,84 @@ def test_a_model_that_takes_no_mask_gets_no_padding():
     assert_matches(diagonal_fisher(model, [batch], kind="empirical"), expected)
 
 
+NUMBERS = torch.tensor([[1, 1, 1, 2, 2, 2, 2, 3, 3]])
+SEES = (NUMBERS.T == NUMBERS).tril()[None, None]
+POSITIONS = {"position_ids": torch.tensor([[0, 1, 2, 0, 1, 2, 3, 0, 1]])}
+MARKS = {
+    "offsets": {"cu_seq_lens_q": torch.tensor([0, 3, 7, 9]).int(), "max_length_q": 4},
+    "numbers": {"seq_idx": NUMBERS - 1},
+    "numbered mask": {"attention_mask": NUMBERS},
+    "block mask": {"attention_mask": SEES} | POSITIONS,
+    "additive block mask": {"attention_mask": torch.where(SEES, 0.0, -1e9)} | POSITIONS,
+}
+
+
+@pytest.mark.parametrize("name", MARKS)
+def test_other_ways_to_mark_packed_documents(device, name):
+    model, (documents, samples) = llama(), documents_of(3, 4, 2)
+    batch, expected = packed(documents), loop(model, samples)
+    del batch["position_ids"]
+    fisher = diagonal_fisher(model.to(device), [batch | MARKS[name]], kind="empirical")
+    assert_matches(fisher, expected)
+
+
+class Conditioned(Net):
+    def forward(self, input_ids, position_ids=None, attention_mask=None, style=None):
+        return self.head(self.table(input_ids) * style[:, None])
+
+
+def conditioned():
+    return Conditioned(None, table=nn.Embedding(7, 3), head=nn.Linear(3, 7))
+
+
+@pytest.mark.parametrize("most", [None, 3])
+def test_a_packed_field_with_an_entry_for_each_document(device, most):
+    model, documents, styles = conditioned(), documents_of(2, 5, 4, 5)[0], torch.randn(4, 3)
+    batch = packed(documents) | {"style": styles, "row_number": torch.tensor([8])}
+    batch["targets"] = 6 - batch.pop("labels").clamp(min=0)
+    samples = [
+        (lambda m, x=x, style=style: m(x[None], style=style[None].double()), y)
+        for x, style, y in zip(documents, styles, batch["targets"][0].split([2, 5, 4, 5]))
+    ]
+    expected = loop(model, samples[:most])
+    fisher = diagonal_fisher(model.to(device), [batch], kind="empirical", max_samples=most)
+    assert_matches(fisher, expected)
+
+
+@pytest.mark.parametrize("entries", [1, 2])
+def test_a_packed_field_that_fits_no_document_is_refused(entries):
+    batch = packed(documents_of(4, 4, 4)[0]) | {"style": torch.randn(entries, 3)}
+    with pytest.raises(ValueError, match=f"3 documents .* 'style' has length {entries}"):
+        diagonal_fisher(conditioned(), [batch])
+
+
+# ---- Mistakes in a batch
+
+IDS = torch.tensor([[2, 5, 3], [6, 4, 0]])
+
+
+@pytest.mark.parametrize(
+    ("build", "batch", "message"),
+    [
+        (llama, (IDS, (IDS > 0).long()), "looks like an attention mask"),
+        (llama, {"input_ids": IDS.tolist()}, 'not a tensor.*return_tensors="pt"'),
+        (llama, {"input_ids": IDS[0]}, r"shape \(3,\).*DataLoader"),
+        (llama, [{"input_ids": row} for row in IDS], "2 separate samples"),
+        (mlp, [(torch.ones(6), 1)] * 3, "3 separate samples"),
+        (mlp, {"image": torch.ones(2, 6), "class": IDS[:, 2]}, r"'class'\] is among .*'input'"),
+    ],
+)
+def test_a_mistake_in_the_batch_is_named(build, batch, message):
+    with pytest.raises(ValueError, match=message):
+        diagonal_fisher(build(), [batch])
+
+
+def test_token_ids_under_another_name_have_their_labels_shifted():
+    model, (documents, samples) = llama(), documents_of(4, 4)
+    batch = {"tokens": torch.stack(documents), "labels": None, "targets": torch.stack(documents)}
+    assert_matches(diagonal_fisher(model, [batch], kind="empirical"), loop(model, samples))
+
+
 # ---- Proofs
 
 

@@ -2,7 +2,7 @@
 
 import copy
 import dataclasses
-from collections.abc import Callable, Mapping, MutableMapping
+from collections.abc import Callable, Mapping, MutableMapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,6 +11,52 @@ from torch import Tensor
 from torch.nn.utils.rnn import PackedSequence
 
 _SCALARS = str, bytes, int, float
+#: How the names of a multimodal batch's fields start. The first match decides.
+_MEDIA = {
+    "video": ("video", "pixel_values_video", "second_per_grid"),
+    "image": ("image", "pixel"),
+    "audio": ("audio", "input_features", "feature_attention_mask"),
+}
+
+
+def medium_of(name: Any) -> str | None:
+    """Whether a field's name says that it is about videos, images or audio."""
+    return next((medium for medium, starts in _MEDIA.items() if str(name).startswith(starts)), None)
+
+
+class Irregular:
+    """A field that does not have a row for each sample."""
+
+
+class Uneven(Irregular):
+    """A field in which each sample has its own number of entries along `axis`, or none."""
+
+    def __init__(self, parts: Sequence[Any], axis: int = 0, divided: bool = True) -> None:
+        self._parts, self._axis, self._divided = parts, axis, divided
+
+    @classmethod
+    def undivided(cls, value: Any) -> "Uneven":
+        """One in which it is not known which entries are whose."""
+        return cls([value], divided=False)
+
+    @property
+    def is_empty(self) -> bool:
+        return self._divided and not any(part.numel() for part in self._parts)
+
+    def joined(self) -> Any:
+        """The field as the model takes it."""
+        return torch.cat(list(self._parts), self._axis) if self._divided else self._parts[0]
+
+    def take(self, rows: list[int]) -> "Uneven":
+        if not self._divided:
+            raise ValueError("The field cannot be divided among the samples.")
+        return Uneven([self._parts[row] for row in rows], self._axis)
+
+
+def joined(fields: Mapping[str, Any]) -> dict[str, Any]:
+    """The fields as the model takes them. Samples without images have no field for them."""
+    kept = {k: x for k, x in fields.items() if not (isinstance(x, Uneven) and x.is_empty)}
+    return {k: x.joined() if isinstance(x, Uneven) else x for k, x in kept.items()}
 
 
 def _own_copy(mapping: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
@@ -90,8 +136,16 @@ def is_empty(batch: Any) -> bool:
 
 
 def has_only_rows(batch: Any) -> bool:
-    """Whether all its tensors have one length."""
-    return len({len(x) for x in leaves(batch) if isinstance(x, Tensor) and x.ndim}) == 1
+    """Whether all its tensors have one length, and nothing suggests that this is by chance."""
+    found = leaves(batch)
+    lengths = {len(x) for x in found if isinstance(x, Tensor) and x.ndim}
+    if len(lengths) != 1 or any(isinstance(x, Irregular) for x in found):
+        return False
+    fields = batch[0] if isinstance(batch, list | tuple) else batch
+    if not isinstance(fields, Mapping) or "input_ids" not in fields or lengths == {1}:
+        return True
+    # Three images need not be one for each of three texts, nor three axes of positions.
+    return not any(map(medium_of, fields)) and getattr(fields.get("position_ids"), "ndim", 0) < 3
 
 
 def may_index_rows(batch: Any, size: int) -> bool:
@@ -107,6 +161,8 @@ def take(batch: Any, rows: list[int]) -> Any:
     def select(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
             return leaf[rows] if leaf.ndim and len(leaf) == size else leaf
+        if isinstance(leaf, Uneven):
+            return leaf.take(rows)
         if isinstance(leaf, list | tuple) and len(leaf) == size:  # of scalars
             return [leaf[row] for row in rows]
         return leaf

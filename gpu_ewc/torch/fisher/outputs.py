@@ -21,7 +21,7 @@ def as_logits(
     shape, labels = tuple(output.shape), example.labels
 
     def refusal(cause: str, *readings: advice.Reading) -> ValueError:
-        return advice.refusal(cause, *((reading, reader.output_code) for reading in readings))
+        return reader.refusal(cause, *readings)
 
     if first and _is_squashed(output):
         cause = "The model returns probabilities, where logits were expected."

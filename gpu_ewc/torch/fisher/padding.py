@@ -13,6 +13,7 @@ from torch import Tensor
 from gpu_ewc.torch.fisher import batches
 
 IGNORED = -100
+LABEL_KEYS = "labels", "label", "targets", "target", "y"
 _NOT_PER_TOKEN = "decoder_", "encoder_", "labels", "pixel_"
 
 
@@ -31,7 +32,8 @@ class Example(NamedTuple):
         return batches.size_of((*sure, *self))
 
 
-def _is_ragged(mask: Tensor) -> bool:
+def is_ragged(mask: Tensor) -> bool:
+    """Whether some row has padding before its last token."""
     return bool((mask[:, 1:] > mask[:, :-1]).any())
 
 
@@ -47,7 +49,7 @@ def pack_decoder(example: Example) -> Example:
     mask = example.kwargs.get("decoder_attention_mask")
     if mask is None and "labels" in example.kwargs:
         mask = (example.kwargs["labels"] != IGNORED).cummax(1).values
-    if mask is None or not _is_ragged(mask.bool()):
+    if mask is None or not is_ragged(mask.bool()):
         return example
     pack = _packer(mask.bool())
     kwargs = {
@@ -67,7 +69,7 @@ class Padding:
         self._chosen: Callable[[Example, Tensor, bool], Example] | None = None
 
     def fixed(self, example: Example, mask: Tensor, per_token: bool) -> Example:
-        if not _is_ragged(mask):
+        if not is_ragged(mask):
             return example
         if len(mask) == 1:
             return self._packed(example, mask, per_token, int(mask.sum()))

@@ -16,11 +16,15 @@ Run = Callable[[dict[str, Any]], Any]
 
 def _trials(kwargs: dict[str, Any], tokens: Tensor) -> Iterator[tuple[dict[str, Any], Tensor]]:
     """Parts of the batch, the cheapest first. Images may not be divisible, or a length be fixed."""
-    _, row = batches.take((tokens, kwargs), [0])
+    try:
+        _, row = batches.take((tokens, kwargs), [0])
+    except ValueError:
+        return
     if isinstance(row.get("attention_mask"), Tensor):
         row["attention_mask"] = torch.ones_like(row["attention_mask"])
     tensors = {name: x for name, x in row.items() if isinstance(x, Tensor)}
-    if all(x.shape[:2] == (1, tokens.shape[1]) for x in tensors.values()):
+    uneven = any(isinstance(x, batches.Uneven) and not x.is_empty for x in row.values())
+    if not uneven and all(x.shape[:2] == (1, tokens.shape[1]) for x in tensors.values()):
         # One label moves the mean loss of a long row by less than rounding does.
         yield (
             row | {n: x[:, :_PROBED].contiguous() for n, x in tensors.items()},
