@@ -98,7 +98,7 @@ def test_modules():
 def test_autograd():
     leaf, answers = torch.ones(2, 3, requires_grad=True), []
     node = leaf.gather(-1, torch.zeros(2, 1).long()).grad_fn
-    assert (list(for_torch.output_shape(node)), for_torch.saved_axis(node)) == ([2, 1], 1)
+    assert (list(for_torch.output_shape(node)), for_torch.saved_axes(node, 2)) == ([2, 1], [1])
     nodes = get_gradient_edge(leaf).node, node
     assert list(map(for_torch.operation, nodes)) == [for_torch.LEAF_NODE, "Gather"]
     parts = (

@@ -5,16 +5,21 @@ import ctypes
 import functools
 import re
 import sys
+import types
 from collections.abc import Callable, Mapping, Sequence
 from operator import attrgetter
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 # ---- Tensors
 
 add_to_each, divide_each = torch._foreach_add_, torch._foreach_div_
+add_product_to_each = torch._foreach_addcmul_
+#: What `functional.grouped_mm` calls, and so what a tensor's subclass gets to see.
+grouped_mm = torch._grouped_mm
 #: Whether a tensor is one of autograd's symbolic zeros, which have no memory.
 is_symbolic_zero: Callable[[Tensor], bool] = Tensor._is_zerotensor
 no_autocast: Callable[[], contextlib.AbstractContextManager[Any]] = torch._C._DisableAutocast
@@ -59,6 +64,16 @@ COMPILED_MODULE = "OptimizedModule"
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
+def _without_dispatch(function: Any) -> Callable[..., Any]:
+    names = function.__globals__ | {"has_torch_function": lambda _: False}
+    return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)
+
+
+#: `nn.MultiheadAttention`'s function, which hands a tensor's subclass each call that it makes
+#: and not the whole.
+attention_step_by_step = _without_dispatch(functional.multi_head_attention_forward)
+
+
 def is_flattened_by_fsdp1(parameter: Tensor) -> bool:
     return hasattr(parameter, "_fsdp_flattened")
 
@@ -96,15 +111,16 @@ def saved_arguments(node: Any) -> tuple[Any, ...]:
     return tuple([getattr(node, name) for name in _operation(node.__class__)[1]])
 
 
-def output_shape(node: Any) -> Sequence[int]:
-    """The shape of the tensor that the node's forward operation returned."""
-    return node._input_metadata[0].shape  # type: ignore[no-any-return]
+def output_shape(node: Any, index: int = 0) -> Sequence[int]:
+    """The shape of a tensor that the node's forward operation returned."""
+    return node._input_metadata[index].shape  # type: ignore[no-any-return]
 
 
-def saved_axis(node: Any) -> int:
-    """The `dim` argument of the node's forward operation, counted from the front."""
-    axis: int = node._saved_dim
-    return axis if axis < 2**63 else axis - 2**64 + len(output_shape(node))
+def saved_axes(node: Any, ndim: int) -> list[int]:
+    """The axes, of `ndim`, that the node's forward operation worked along. By default, all."""
+    saved = getattr(node, "_saved_dim", getattr(node, "_saved_dims", None))
+    axes = [saved] if isinstance(saved, int) else saved or range(ndim)
+    return [axis if axis < 2**63 else axis - 2**64 + ndim for axis in axes if ndim]
 
 
 def will_accumulate(leaf_node: Any) -> bool:

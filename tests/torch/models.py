@@ -4,7 +4,8 @@ import torch
 import transformers as hf
 from torch import nn
 from torch.nn import functional
-from torch.nn.utils.parametrizations import weight_norm
+from torch.nn.utils import prune, rnn
+from torch.nn.utils.parametrizations import spectral_norm, weight_norm
 from torch.utils.checkpoint import checkpoint
 
 
@@ -89,6 +90,58 @@ def positions(run):
     return Net(lambda s, x: run(x, s.a(torch.arange(4, device=x.device))), a=nn.Embedding(6, 4))
 
 
+def weights(run, *shape):
+    return Net(lambda s, x: run(s.p, x), p=torch.randn(shape) / 2)
+
+
+def relative_bias(table, x):
+    steps = torch.arange(4, device=x.device)
+    bias = functional.embedding(steps - steps[:, None] + 3, table, 1).permute(2, 0, 1)[None]
+    heads = x.unflatten(2, (2, 2)).transpose(1, 2)
+    mixed = functional.scaled_dot_product_attention(heads, heads, heads, bias)
+    return mixed.transpose(1, 2).flatten(2)
+
+
+def stacked_experts(stack, x):
+    flat = x.flatten(0, 1)
+    out = torch.zeros_like(flat)
+    for k, matrix in enumerate(stack):
+        (chosen,) = (flat[:, k] > 0).nonzero(as_tuple=True)
+        out = out.index_add(0, chosen, functional.linear(flat[chosen], matrix))
+    return out.view_as(x)
+
+
+def recurrent(kind, *args, **options):
+    return Net(lambda s, x: s.a(x)[0], a=kind(4, *args, batch_first=True, **options))
+
+
+def packed(kind):
+    def run(self, x):
+        lengths = 1 + (x[:, 0, :3] > 0).sum(1).cpu()
+        states, last = self.a(rnn.pack_padded_sequence(x, lengths, True, enforce_sorted=False))
+        last = torch.cat(list(sum(last) if kind is nn.LSTM else last), 1)
+        return rnn.pad_packed_sequence(states, True, total_length=4)[0] + last[:, None]
+
+    return Net(run, a=kind(4, 2, bidirectional=True))
+
+
+def first_state(self, x):
+    return self.a(x, tuple(p.expand(1, len(x), 4).contiguous() for p in self.p))[0]
+
+
+def cells(self, x):
+    a, b, states = None, None, []
+    for step in x.unbind(1):
+        a = self.a(step, a)
+        states.append(self.c(step, b := self.b(a[0], b)))
+    return torch.stack(states, 1)
+
+
+def attention(inputs, **options):
+    layer = nn.MultiheadAttention(4, 2, batch_first=True, **options)
+    return Net(lambda s, x: s.a(*inputs(x))[0], a=layer)
+
+
 #: Blocks from and to [samples, 4, 4], and whether fast rules must serve all of their parameters.
 BLOCKS = {
     "linear": (lambda: nn.Linear(4, 4), True),
@@ -122,22 +175,72 @@ BLOCKS = {
     "positions": (lambda: positions(torch.add), True),
     "in place": (lambda: Net(add_in_place, p=torch.randn(1, 4, 4)), True),
     "scalar": (lambda: Net(lambda s, x: s.p * x, p=torch.tensor(0.7)), True),
-    "scaled positions": (lambda: positions(lambda x, p: x + p.mul_(3)), False),
-    "shared rows": (lambda: linear(lambda s, x: x + s.a(torch.eye(4).to(x))), False),
-    "reversed": (lambda: linear(lambda s, x: s.a(x.flip(0)).flip(0)), False),
-    "sorted": (lambda: linear(sorted_rows), False),
-    "used outside": (lambda: linear(lambda s, x: s.a(x) * s.a.weight.sum().cos()), False),
-    "custom function": (lambda: linear(lambda s, x: s.a(Scale.apply(x, s.a.weight))), False),
-    "weight norm": (lambda: weight_norm(nn.Linear(4, 4)), False),
-    "prelu": (nn.PReLU, False),
-    "experts": (lambda: linear(experts, b=nn.Linear(4, 4), gate=nn.Linear(4, 2)), False),
-    "lstm": (
-        lambda: Net(lambda s, x: s.a(x)[0], a=nn.LSTM(4, 4, 2, batch_first=True, dropout=0.5)),
-        False,
+    "scaled positions": (lambda: positions(lambda x, p: x + p.mul_(3)), True),
+    "time-major positions": (
+        lambda: positions(lambda x, p: (x.transpose(0, 1) + p[:, None]).transpose(0, 1)),
+        True,
     ),
-    "attention": (lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), False),
-    "checkpoint": (lambda: in_checkpoint(False), False),
-    "reentrant checkpoint": (lambda: in_checkpoint(True), False),
+    "sliced table": (lambda: weights(lambda p, x: x + p[:, 1:5], 1, 6, 4), True),
+    "strided table": (lambda: weights(lambda p, x: x + p[::2], 8, 4), True),
+    "overlapping slices": (lambda: weights(lambda p, x: (x @ p[:4]).tanh() @ p[2:].T, 6, 4), True),
+    "indexed by data": (lambda: weights(lambda p, x: x + p[(x > 0).sum(2) - 2], 5, 4), True),
+    "vector indexed": (lambda: weights(lambda p, x: x * p[(x > 0).long()], 2), True),
+    "relative bias": (lambda: weights(relative_bias, 7, 2), True),
+    "class token": (
+        lambda: weights(lambda p, x: torch.cat([p.repeat(len(x), 1, 1), x[:, 1:]], 1), 1, 1, 4),
+        True,
+    ),
+    "log_std": (lambda: weights(lambda p, x: (x - p) ** 2 / (2 * p.exp()) - p, 4), True),
+    "exponent": (lambda: weights(lambda p, x: (x.abs() + 1) ** p.sigmoid(), 4), True),
+    "chosen": (lambda: weights(lambda p, x: torch.where(x > 0, x, p).lerp(x, p.tanh()), 4), True),
+    "low rank": (lambda: weights(lambda p, x: x @ (p[:4] @ p[4:].T), 8, 2), True),
+    "pruned": (lambda: prune.random_unstructured(nn.Linear(4, 4), "weight", 0.3), True),
+    "weight norm": (lambda: weight_norm(nn.Linear(4, 4)), True),
+    "spectral norm": (lambda: channels(spectral_norm(nn.Conv1d(4, 4, 3, padding=1))), True),
+    "used outside": (lambda: linear(lambda s, x: s.a(x) * s.a.weight.sum().cos()), True),
+    "prelu": (lambda: nn.PReLU(4), True),
+    "instance norm": (lambda: nn.InstanceNorm1d(4, affine=True), True),
+    "transposed conv": (
+        lambda: channels(nn.ConvTranspose1d(4, 4, 2, 1, 2, 1, 2, dilation=3)),
+        True,
+    ),
+    "reversed": (lambda: linear(lambda s, x: s.a(x.flip(0)).flip(0)), True),
+    "sorted": (lambda: linear(sorted_rows), True),
+    "experts": (lambda: linear(experts, b=nn.Linear(4, 4), gate=nn.Linear(4, 2)), True),
+    "stacked experts": (lambda: weights(stacked_experts, 3, 4, 4), True),
+    "dense experts": (
+        lambda: weights(
+            lambda p, x: (x.reshape(-1, 4).repeat(2, 1, 1) @ p).tanh().sum(0).view_as(x), 2, 4, 4
+        ),
+        True,
+    ),
+    "lstm": (lambda: recurrent(nn.LSTM, 4, 2, dropout=0.5), True),
+    "projected lstm": (lambda: recurrent(nn.LSTM, 3, 2, proj_size=2, bidirectional=True), True),
+    "gru": (lambda: recurrent(nn.GRU, 2, 2, bidirectional=True), True),
+    "rnn": (lambda: recurrent(nn.RNN, 4, bias=False), True),
+    "relu rnn": (lambda: recurrent(nn.RNN, 4, nonlinearity="relu"), True),
+    "packed lstm": (lambda: packed(nn.LSTM), True),
+    "packed gru": (lambda: packed(nn.GRU), True),
+    "learnt first state": (
+        lambda: Net(first_state, a=nn.LSTM(4, 4, batch_first=True), p=torch.randn(2, 1, 1, 4)),
+        True,
+    ),
+    "cells": (
+        lambda: Net(cells, a=nn.LSTMCell(4, 4), b=nn.GRUCell(4, 4), c=nn.RNNCell(4, 4, False)),
+        True,
+    ),
+    "attention": (lambda: nn.TransformerEncoderLayer(4, 2, 8, batch_first=True), True),
+    "cross attention": (lambda: attention(lambda x: (x, *[x[:, 1:].tanh()] * 2)), True),
+    "three inputs": (lambda: attention(lambda x: (x, x.tanh(), x.cos()), add_bias_kv=True), True),
+    "other widths": (
+        lambda: attention(lambda x: (x, x[..., :3], x[..., 2:]), kdim=3, vdim=2),
+        True,
+    ),
+    "checkpoint": (lambda: in_checkpoint(False), True),
+    "reentrant checkpoint": (lambda: in_checkpoint(True), True),
+    "shared rows": (lambda: linear(lambda s, x: x + s.a(torch.eye(4).to(x))), False),
+    "custom function": (lambda: linear(lambda s, x: s.a(Scale.apply(x, s.a.weight))), False),
+    "bilinear": (lambda: Net(lambda s, x: s.a(x, x), a=nn.Bilinear(4, 4, 4)), False),
 }
 
 

@@ -10,7 +10,11 @@ def loop(model, samples, kind="empirical"):
 
     With kind="values" the function gives the log-likelihood itself.
     """
-    model = copy.deepcopy(model).cpu().double().eval()
+    # A pruned layer keeps its masked weight, which cannot be copied and is made anew anyway.
+    made = [x for m in model.modules() for x in vars(m).values() if torch.is_tensor(x)]
+    model = (
+        copy.deepcopy(model, {id(x): x.detach() for x in made if x.grad_fn}).cpu().double().eval()
+    )
     parameters = {name: p for name, p in model.named_parameters() if p.requires_grad}
     totals = {name: torch.zeros_like(p) for name, p in parameters.items()}
     for run, labels in samples:

@@ -46,9 +46,6 @@ def expected(name, model, sequences, kind):
     return loop(model, [sample(*sequence) for sequence in sequences], kind)
 
 
-SLOW = {"mixtral": "experts", "t5": "relative_attention_bias"}
-
-
 @pytest.mark.parametrize(("kind", "side"), [("empirical", "left"), ("exact", "right")])
 @pytest.mark.parametrize(
     "name",
@@ -60,7 +57,7 @@ def test_text_models(device, name, kind, side):
     batches = [collate(name, part, side) for part in (sequences[:3], sequences[3:])]
     fisher = diagonal_fisher(model.to(device), batches, kind=kind)
     assert_matches(fisher, reference)
-    assert all(SLOW.get(name, "none") in parameter for parameter in slow(fisher))
+    assert not slow(fisher)
 
 
 @both_kinds

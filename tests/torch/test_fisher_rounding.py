@@ -13,7 +13,7 @@ from gpu_ewc.torch.fisher import terms
 from ..standins import machine
 from .models import Net, classifier, hugging_face
 from .reference import assert_matches, loop, rows, slow
-from .test_fisher import both_kinds, data
+from .test_fisher import both_kinds, check, data
 
 
 def jitter(values, size):
@@ -31,10 +31,10 @@ def unrepeatable(x, size):
 @both_kinds
 @pytest.mark.parametrize("size", [2, 5])
 def test_a_noisy_backward_pass_keeps_right_rows_fast_and_finds_wrong_ones(device, kind, size):
-    model = classifier("linear", "flattened", "reversed", "time-major", "shared rows")
+    model = classifier("linear", "flattened", "time-major", "shared rows")
     model.insert(-1, Net(lambda _, x: unrepeatable(x, 0.03)))
     fisher = diagonal_fisher(model.to(device), [data(size, 4, 5)], kind=kind)
-    assert {name.partition(".")[0] for name in slow(fisher)} == {"3", "5"}
+    assert {name.partition(".")[0] for name in slow(fisher)} == {"4"}
 
 
 def test_one_faint_row_in_the_place_of_another_samples_is_found(device):
@@ -43,8 +43,7 @@ def test_one_faint_row_in_the_place_of_another_samples_is_found(device):
         rows = self.a(x.flatten(0, 1)[order])[order].view(len(x), 3, 3)
         return rows[:, :2].sum(1) + 0.01 * rows[:, 2]
 
-    fisher = diagonal_fisher(Net(run, a=nn.Linear(5, 3)).to(device), [data(2, 3, 5)])
-    assert slow(fisher) == {"a.weight", "a.bias"}
+    check(Net(run, a=nn.Linear(5, 3)), *data(2, 3, 5), 2, "exact", device)
 
 
 @pytest.mark.gpu

@@ -27,7 +27,7 @@ _WITH_AXES = """
     Cat Flip LinalgVectorNorm LogSoftmax Logsumexp Mean Permute SafeSoftmax Select Slice Softmax
     Split SplitWithSizes Stack Sum Transpose Unbind Var
 """
-_FIXED = {*f"{_ELEMENTWISE} {_LAYERS} {_SHAPES}".split(), compat.LEAF_NODE, "_Tap"}
+_FIXED = {*f"{_ELEMENTWISE} {_LAYERS} {_SHAPES}".split(), compat.LEAF_NODE, "_Tap", "_Recurrence"}
 #: These follow their arguments, which may come from the data, and so count as part of the graph.
 _BY_ARGUMENTS = set(_WITH_AXES.split())
 #: With a mask over pairs of samples, these would select rows.
@@ -42,12 +42,15 @@ def _crosses_samples(node: Any, name: str, samples: int) -> bool:
     if name in ("Cat", "Stack", "Permute", "Transpose"):
         return False
     shape = list(compat.output_shape(node))
+    given = list(compat.output_shape(*node.next_functions[0]))
+    axes = compat.saved_axes(node, len(given))
+    if samples not in given[:-1]:  # They may be merged with another axis.
+        return any(given[axis] % samples == 0 for axis in axes if axis < len(given) - 1 or not axis)
     if name == "Flip":
-        (axes,) = compat.saved_arguments(node)
-        return any(shape[axis if axis < 2**63 else axis - 2**64] == samples for axis in axes)
-    return list(compat.output_shape(node.next_functions[0][0])).count(samples) > shape.count(
-        samples
-    )
+        return any(given[axis] == samples for axis in axes)
+    if "Softmax" in name:
+        return given.index(samples) in axes
+    return given.count(samples) > shape.count(samples)
 
 
 def _keeps_rows(node: Any, name: str, samples: int) -> bool:
@@ -61,7 +64,7 @@ def _keeps_rows(node: Any, name: str, samples: int) -> bool:
     if name in ("Bmm", "Baddbmm") or name.startswith("ScaledDotProduct"):
         return shape[0] % samples == 0  # Each of their matrices is one sample's.
     if name == "Gather":
-        return rows_lead and 0 < compat.saved_axis(node) == len(shape) - 1
+        return rows_lead and [0] != compat.saved_axes(node, len(shape)) == [len(shape) - 1]
     return name in _MASKING and shape.count(samples) < 2
 
 

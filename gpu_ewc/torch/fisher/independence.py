@@ -21,6 +21,13 @@ def precision_of(model: nn.Module, seen: Iterable[torch.dtype]) -> torch.dtype:
     return torch.float16 if torch.float16 in dtypes else min(dtypes, key=lambda d: d.itemsize)
 
 
+def _thinned(output: Tensor) -> Tensor:
+    """A vocabulary's logits take much memory, and a few hundred of them show as much as all."""
+    if output.ndim < 2 or output.shape[-1] <= 512:
+        return output
+    return output[..., :: output.shape[-1] // 256].clone()
+
+
 class Independence:
     """Runs a few samples in other company, and compares.
 
@@ -38,7 +45,7 @@ class Independence:
     def _run(self, batch: Any, rows: list[int] | None, seed: int = 0) -> Tensor:
         with seeded(seed, self._device):
             part = batch if rows is None else self._objective.take(batch, rows)
-            return self._objective.forward(part).detach()
+            return _thinned(self._objective.forward(part).detach())
 
     def _differ(self, a: Tensor, b: Tensor, loose: bool = False) -> bool:
         if not a.numel():
@@ -50,7 +57,7 @@ class Independence:
 
     def can_split(self, batch: Any, output: Tensor) -> bool:
         """Whether samples can be run alone. Raises if they affect each other."""
-        last = len(output) - 1
+        last, output = len(output) - 1, _thinned(output)
         try:
             runs = [self._run(batch, rows) for rows in ([0, last], [0, 0], [last, last]) if last]
         except Exception:  # The model works on the whole batch, so it is our slicing that fails.
@@ -74,7 +81,8 @@ class Independence:
 
     def confirm(self, apart: Tensor, batch: Any, output: Tensor, rows: list[int]) -> bool:
         """Whether these rows came out as in the whole batch."""
-        if self._differ(apart, output[rows], loose=not self._objective.custom):
+        output = _thinned(output)
+        if self._differ(_thinned(apart), output[rows], loose=not self._objective.custom):
             self._explain(batch, output)
             return False
         return True

@@ -5,49 +5,57 @@ parameter in the graph, where it is found and sent down the per-sample route.
 """
 
 import contextlib
-from collections import Counter
+import math
+import weakref
+from collections import Counter, defaultdict
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
-from torch.nn import functional
 
 from gpu_ewc._compat import torch as compat
-from gpu_ewc.torch.fisher import rules
-from gpu_ewc.torch.fisher.rules import Maker, Site, Use
+from gpu_ewc.torch.fisher.rules import COMPOSITES, RULES, broadcast
+from gpu_ewc.torch.fisher.rules.recurrent import NestedGradientError
+from gpu_ewc.torch.fisher.rules.site import Maker, Site
+from gpu_ewc.torch.fisher.uses import Part, Rows, Use, same_elements
 
 _READS_VALUES = {
     getattr(Tensor, name)
     for name in ("item", "tolist", "numpy", "__array__", "__bool__", "__float__", "__int__")
 }
+_READS_LAYOUT = {Tensor.size, Tensor.dim} | {
+    getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")
+}
+#: The graph of a computed tensor is run for each sample, so checkpointing must not discard it.
+_KEEP_SAVED = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 def _items(value: Any) -> Sequence[Any]:
     return value if isinstance(value, list | tuple) else (value,)
 
 
+def _replaced(args: Any, kwargs: dict[str, Any], by_id: Mapping[int, Tensor]) -> tuple[Any, Any]:
+    return [by_id.get(id(x), x) for x in args], {k: by_id.get(id(x), x) for k, x in kwargs.items()}
+
+
 class Tapped(NamedTuple):
-    """A Site with the names of its parameters in place of its tensors."""
+    """A Site with what its weights stand for in place of its tensors."""
 
     rule: str
-    makers: list[tuple[str, Maker]]
+    makers: list[tuple[Part, Maker]]
     rows: list[int]
-
-
-class NestedGradientError(RuntimeError):
-    """The forward pass takes a gradient of its own."""
+    ends: Tensor | None
+    #: The parameters that it serves.
+    names: list[str]
 
 
 class _Tap(torch.autograd.Function):
     @staticmethod
     def forward(ctx: Any, output: Tensor, token: Tensor, details: tuple[Any, ...]) -> Tensor:
-        ctx.watcher, ctx.tapped, saved, in_place = details
+        ctx.watcher, ctx.tapped, saved = details
         ctx.save_for_backward(saved)  # so that checkpointing frees and recomputes it
         ctx.set_materialize_grads(False)
-        if in_place:
-            ctx.mark_dirty(output)
-            return output
         return output.detach()  # `output` itself would become a view, closed to in-place ReLU.
 
     @staticmethod
@@ -61,41 +69,52 @@ class _Tap(torch.autograd.Function):
         return delta, None, None
 
 
-def _as_plain(tensor: Tensor, protocol: Any) -> Any:
-    with compat.without_subclass_hooks():
-        return tensor.detach().__reduce_ex__(protocol)
-
-
 class Watcher:
-    """Sees every PyTorch call on the parameters, by giving them a subclass for a while."""
+    """Sees every PyTorch call on the parameters, by giving them a subclass for a while.
+
+    What is computed from them alone gets one too, until it meets the samples.
+    """
 
     def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
         self._parameters = {n: p for n, p in parameters.items() if type(p) is nn.Parameter}
-        self._uses = {id(p): Use(name, p.shape) for name, p in self._parameters.items()}
+        self._uses = {id(p): Use(Part(name, 0, p.shape)) for name, p in self._parameters.items()}
         #: Every tap depends on this, so asking for its gradient runs them all.
         self.token = torch.zeros((), requires_grad=True)
         #: Called in the backward pass with each tap, its output's gradient and its saved tensor.
         self.listener: Callable[[Tapped, Tensor, Tensor | None], None] | None = None
-        #: Of the latest forward pass: the taps on each parameter, and the shapes of their rows.
+        #: Of the latest forward pass: the taps on each parameter, the shapes of their rows, and
+        #: whether any is on a computed tensor.
         self.counts: Counter[str] = Counter()
         self.shapes: list[tuple[int, ...]] = []
-        #: Of all passes: the dtypes of the taps' outputs, and the parameters that were read.
+        self.taps_computed = False
+        #: Of all passes: the dtypes of the taps' outputs, and the parameters that may have been read.
         self.dtypes: set[torch.dtype] = set()
-        self.touched: set[str] = set()
+        self.touched = set(parameters.keys() - self._parameters.keys())
+        self.rules: dict[str, set[str]] = defaultdict(set)
+        #: Parameters whose taps have had rows that are no one sample's. What they make with
+        #: constants is taken to be common to all samples from then on, and is tapped further on.
+        self.common: set[str] = set()
         self.calls = 0
+        self._marked: list[weakref.ref[Tensor]] = []
 
         def intercept(_: Any, function: Any, types: Any, args: Any = (), kwargs: Any = None) -> Any:
+            if function in COMPOSITES and not compat.in_function_transform():
+                result = COMPOSITES[function](*args, **kwargs or {})
+                if result is not NotImplemented:
+                    return result
             with compat.without_subclass_hooks():
+                if function in _READS_LAYOUT:
+                    return function(*args, **kwargs or {})
                 return self._call(function, args, kwargs or {})
 
         members = {"__torch_function__": classmethod(intercept)}
         self._parameter_class = type("Parameter", (nn.Parameter,), members)
-        self._tensor_class = type("Tensor", (Tensor,), members | {"__reduce_ex__": _as_plain})
+        self._tensor_class = type("Tensor", (Tensor,), members)
 
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """This must span the backward pass too, in which checkpointed parts run again."""
-        self.counts, self.shapes = Counter(), []
+        self.counts, self.shapes, self.taps_computed = Counter(), [], False
         try:
             for parameter in self._parameters.values():
                 parameter.__class__ = self._parameter_class
@@ -104,57 +123,129 @@ class Watcher:
             self.listener = None
             for parameter in self._parameters.values():
                 parameter.__class__ = nn.Parameter
+            while self._marked:
+                if (tensor := self._marked.pop()()) is not None:
+                    tensor.__class__ = Tensor
+                    vars(tensor).pop("stands_for", None)
 
     def _watched(self, tensor: Any) -> Use | None:
         kind = type(tensor)
         if kind is self._parameter_class:
             return self._uses.get(id(tensor))
         if kind is self._tensor_class:
-            use, version = vars(tensor)["stands_for"]
-            return use if compat.version(tensor) == version else None
+            use, version = vars(tensor).get("stands_for", (None, None))
+            return use if compat.version(tensor) == version and tensor.requires_grad else None
         return None
 
-    def _standing_for(self, use: Use, tensor: Tensor) -> Tensor:
-        marked: Tensor = tensor.as_subclass(self._tensor_class)
-        vars(marked)["stands_for"] = use, compat.version(marked)
-        return marked
+    def _mark(self, tensor: Tensor, use: Use) -> None:
+        tensor.__class__ = self._tensor_class
+        vars(tensor)["stands_for"] = use, compat.version(tensor)
+        self._marked.append(weakref.ref(tensor))
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
-        site, self.calls = None, self.calls + 1
-        if (rule := rules.RULES.get(function)) and not compat.in_function_transform():
+        self.calls += 1
+        given = (x for arg in (*args, *kwargs.values()) for x in _items(arg))
+        tensors = [(x, self._watched(x)) for x in given if isinstance(x, Tensor)]
+        uses = [use for _, use in tensors if use]
+        names = {name for use in uses for name in use.part.names}
+        if not uses or compat.in_function_transform() or any(x.is_complex() for x, _ in tensors):
+            self.touched |= names
+            return function(*args, **kwargs)
+        # Whether nothing else in the graph takes part, and whether no constant array does either.
+        alone = all(use or not x.requires_grad for x, use in tensors)
+        pure = alone and all(use.pure if use else not x.ndim for x, use in tensors)
+        if (not pure or function in broadcast.EXPANDING) and not (alone and names <= self.common):
+            if (output := self._by_rule(function, args, kwargs)) is not None:
+                return output
+            if expanded := self._expanded(function, args, kwargs):
+                args, kwargs = _replaced(args, kwargs, expanded)
+                return self._call(function, args, kwargs)
+        follows = alone and torch.is_grad_enabled()
+        with _KEEP_SAVED if follows else contextlib.nullcontext():
+            result = function(*args, **kwargs)
+        results = [x for x in _items(result) if isinstance(x, Tensor)]
+        if results or function in _READS_VALUES:
+            self.touched |= names
+        for x in results if follows else ():
+            if x.grad_fn and not x.is_complex() and x.layout is torch.strided:
+                self._follow(function, args, tensors[0], uses, pure, x)
+        return result
+
+    def _follow(
+        self,
+        function: Any,
+        args: Any,
+        first: tuple[Tensor, Use | None],
+        uses: list[Use],
+        pure: bool,
+        result: Tensor,
+    ) -> None:
+        """Say what a result of parameters and constants stands for."""
+        if type(result) in (Tensor, self._tensor_class) and not self._watched(result):
+            source, use = first
+            same = use and args and source is args[0] and same_elements(function, args, use, result)
+            pure = pure or not result.ndim
+            self._mark(result, same or Use.computed(result, [x.part for x in uses], pure))
+
+    def _by_rule(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
+        site = None
+        if function in RULES:
             with contextlib.suppress(TypeError):  # The call has options that the rule lacks.
-                site = rule(self._watched, *args, **kwargs)
-        if site and not any(isinstance(arg, Tensor) and arg.is_complex() for arg in args):
-            taken = {id(tensor) for tensor, _ in site.weights}
-            if sum(id(arg) in taken for arg in (*args, *kwargs.values())) == len(site.weights):
-                return self._tap(function, args, kwargs, site, taken)
-        result = function(*args, **kwargs)
-        if function in _READS_VALUES or any(isinstance(x, Tensor) for x in _items(result)):
-            given = (x for arg in (*args, *kwargs.values()) for x in _items(arg))
-            self.touched.update(found.name for x in given if (found := self._watched(x)))
-        use = self._watched(args[0]) if args and type(result) is Tensor else None
-        use = use and rules.derived(function, args, use, result)
-        return self._standing_for(use, result) if use else result
-
-    def _tap(
-        self, function: Any, args: Any, kwargs: dict[str, Any], site: Site, taken: set[int]
-    ) -> Tensor:
-        def detach(arg: Any) -> Any:
-            return arg.detach() if id(arg) in taken else arg
-
-        uses = [(use, maker) for x, maker in site.weights if (use := self._watched(x))]
-        output: Tensor = function(*map(detach, args), **{k: detach(v) for k, v in kwargs.items()})
-        rows = list(site.rows(output.ndim))
-        self.dtypes.add(output.dtype)
-        tapped = Tapped(site.rule, [(use.name, maker) for use, maker in uses], rows)
-        self.counts.update(name for name, _ in tapped.makers)
-        self.touched.update(name for name, _ in tapped.makers)
-        self.shapes.append(tuple(output.shape[axis] for axis in rows))
-        saved = None if site.saved is None else site.saved.detach()
-        if saved is not None and site.rule in ("linear", "convolution"):
-            saved = saved.to(output.dtype)  # as autocast has, which leaves the input free to change
-        details = self, tapped, saved, function is Tensor.add_
-        output = _Tap.apply(output, self.token, details)  # type: ignore[no-untyped-call]
-        if function is functional.embedding:
-            return self._standing_for(uses[0][0]._replace(ids=saved, padding=site.padding), output)
+                site = RULES[function](self._watched, *args, **kwargs)
+        if not site:
+            return None
+        detached = {id(weight): weight.detach() for weight, _ in site.weights}
+        if sum(id(arg) in detached for arg in (*args, *kwargs.values())) != len(site.weights):
+            return None
+        parts = [use.part for weight, _ in site.weights if (use := self._watched(weight))]
+        args, kwargs = _replaced(args, kwargs, detached)
+        output = self._tap(function(*args, **kwargs), site, parts)
+        if site.rule == "embedding" and output.grad_fn and isinstance(parts[0].owner, str):
+            assert site.saved is not None
+            self._mark(output, Use.looked_up(output, Rows(parts[0], site.saved, site.padding)))
         return output
+
+    def _expanded(self, function: Any, args: Any, kwargs: dict[str, Any]) -> dict[int, Tensor]:
+        """By id, the weights that this call would broadcast, expanded and tapped."""
+        expanded: dict[int, Tensor] = {}
+        try:
+            operands, shape = broadcast.OPERANDS[function](*args, **kwargs)
+        except (KeyError, TypeError):
+            return expanded
+        others = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.requires_grad]
+        has_samples = function in broadcast.EXPANDING or not all(
+            (use := self._watched(x)) and use.pure for x in others
+        )
+        for weight in operands:
+            use = self._watched(weight)
+            if not use or (axes := broadcast.repeated_axes(weight, shape)) is None:
+                continue
+            grows = weight.numel() < math.prod(shape)
+            if use.pure:
+                wanted = grows or has_samples
+            else:  # It may hold the samples itself, but hardly if it is repeated along their axis.
+                known = self.common.issuperset(use.part.names)
+                added = function in broadcast.ADDING and bool(use.rows)
+                wanted = grows and (known or added or (axes[:1] == [0] and shape[0] > 1))
+            if wanted and id(weight) not in expanded:
+                site, use = broadcast.expansion(use, weight, shape, axes)
+                copies = weight.detach().to(broadcast.dtype_beside(weight, operands)).expand(shape)
+                expanded[id(weight)] = self._tap(copies, site, [use.part])
+        return expanded
+
+    def _tap(self, output: Tensor, site: Site, parts: list[Part]) -> Tensor:
+        rows = list(site.rows(output.ndim))
+        names = [name for part in parts for name in part.names]
+        makers = [(part, maker) for part, (_, maker) in zip(parts, site.weights)]
+        self.dtypes.add(output.dtype)
+        self.counts.update(names)
+        self.touched.update(names)
+        for name in names:
+            self.rules[name].add(site.rule)
+        self.shapes.append(tuple(output.shape[axis] for axis in rows))
+        self.taps_computed |= not all(isinstance(part.owner, str) for part in parts)
+        saved = None if site.saved is None else site.saved.detach()
+        if saved is not None and site.rule in ("linear", "convolution", "experts"):
+            saved = saved.to(output.dtype)  # as autocast has, which leaves the input free to change
+        tapped = Tapped(site.rule, makers, rows, site.ends, names)
+        return _Tap.apply(output, self.token, (self, tapped, saved))  # type: ignore[no-any-return, no-untyped-call]

@@ -63,6 +63,32 @@ class Outer(NamedTuple):
         tile.baddbmm_(left, self.right, beta=int(add))
 
 
+class Runs(NamedTuple):
+    """An Outer whose samples have different numbers of positions, each in a product of its own."""
+
+    lengths: Tensor  # on the host
+    lefts: Sequence[Tensor]
+    rights: Sequence[Tensor]
+
+    @classmethod
+    def of(cls, term: Outer, lengths: list[int], dtype: torch.dtype) -> "Runs":
+        """From one run of all the positions."""
+        left, right = (side[0].to(dtype) for side in (term.left, term.right))
+        return cls(
+            torch.tensor(lengths, device="cpu"), left.T.split(lengths, 1), right.split(lengths)
+        )
+
+    def part(self, samples: slice | None, dtype: torch.dtype) -> "Runs":
+        return self if samples is None else Runs._make(x[samples] for x in self)  # type: ignore[index]
+
+    def fill(self, tile: Tensor, start: int, add: bool) -> None:
+        rows = tile.shape[1]
+        for left, right, out in zip(self.lefts, self.rights, tile.unbind()):
+            out.addmm_(
+                left if left.shape[0] == rows else left[start : start + rows], right, beta=int(add)
+            )
+
+
 class Convolution(NamedTuple):
     """An Outer whose right side, the patches of `inputs`, is made a few samples at a time."""
 
@@ -78,6 +104,8 @@ class Convolution(NamedTuple):
             patches = torch.nn.functional.pad(patches, self.padding)
         for axis, (size, stride, dilation) in enumerate(self.axes, 3):
             patches = patches.unfold(axis, dilation * (size - 1) + 1, stride)[..., ::dilation]
+        for axis, count in enumerate(self.deltas.shape[3:], 3):  # Output padding may add some.
+            patches = patches if patches.shape[axis] == count else patches.narrow(axis, 0, count)
         patches = patches.permute(0, 2, *range(3 + n, 3 + 2 * n), 1, *range(3, 3 + n))
         deltas = _taken(self.deltas, samples, dtype).transpose(1, 2)
         shape = len(deltas) * self.groups, -1, math.prod(deltas.shape[2:])
@@ -110,13 +138,13 @@ class _SortedLookup(NamedTuple):
         )
         if inside.stop > inside.start:
             rows = self.samples[inside] * tile.shape[1] + self.ids[inside] - start
-            _add_rows(tile.flatten(0, 1), rows, self.deltas[inside])
+            add_rows(tile.flatten(0, 1), rows, self.deltas[inside])
 
 
-Term = Dense | Outer | Convolution | Lookup
+Term = Dense | Outer | Runs | Convolution | Lookup
 
 
-def _add_rows(target: Tensor, rows: Tensor, values: Tensor) -> Tensor:
+def add_rows(target: Tensor, rows: Tensor, values: Tensor) -> Tensor:
     """Whichever of PyTorch's two scatter-adds has a fixed order on this device."""
     if target.is_cpu:
         return target.index_add_(0, rows, values)
@@ -139,13 +167,33 @@ def add_samples(total: Tensor, samples: Tensor) -> None:
 def add_squares(total: Tensor, terms: Sequence[Term], model_size: int) -> None:
     """Add each sample's squared gradient, the sum of `terms`, to the contiguous `total`."""
     first, lookups = terms[0], [term for term in terms if isinstance(term, Lookup)]
+    if len(terms) > 2:
+        terms = _joined(terms)
     if len(terms) == 1 and isinstance(first, Dense):
         add_samples(total, first.part(None, total.dtype).values.flatten(1))
     elif len(lookups) == len(terms):
-        _add_lookups(total, lookups)
+        _add_lookups(total.view(len(total), -1), lookups)
     elif total.numel():
         matrix = total if total.ndim == 2 else total.view(len(total) if total.ndim else 1, -1)
         _add_tiles(matrix, terms, model_size)
+
+
+def _joined(terms: Sequence[Term]) -> list[Term]:
+    """A cell that runs at every step leaves many products of one position. They make one product."""
+    thin = [term for term in terms if isinstance(term, Outer) and term.left.shape[1] < 32]
+    rest = [term for term in terms if not isinstance(term, Outer) or term.left.shape[1] >= 32]
+    sides = ([term.left for term in thin], [term.right for term in thin])
+    return [*rest, Outer(torch.cat(sides[0], 1), torch.cat(sides[1], 1))] if thin else rest
+
+
+def whole(term: Term, samples: slice | None, shape: Sequence[int], dtype: torch.dtype) -> Tensor:
+    """These samples' gradients, or all, as [samples, elements]."""
+    part, count = term.part(samples, dtype), len(_taken(term[0], samples, term[0].dtype))
+    if isinstance(part, Dense):
+        return part.values.reshape(count, -1)
+    tile = term[0].new_empty(count, shape[0], math.prod(shape[1:]), dtype=dtype)
+    part.fill(tile, 0, add=False)
+    return tile.view(count, -1)
 
 
 def _add_lookups(total: Tensor, terms: list[Lookup]) -> None:
@@ -154,8 +202,8 @@ def _add_lookups(total: Tensor, terms: list[Lookup]) -> None:
     offsets = len(total) * torch.arange(len(ids), device=ids.device)[:, None]
     pairs, index = (ids + offsets).flatten().unique(return_inverse=True)
     sums = total.new_zeros(len(pairs), total.shape[1])
-    _add_rows(sums, index, deltas.flatten(0, 1).to(total.dtype))
-    _add_rows(total, pairs % len(total), sums.square_())
+    add_rows(sums, index, deltas.flatten(0, 1).to(total.dtype))
+    add_rows(total, pairs % len(total), sums.square_())
 
 
 @functools.lru_cache(maxsize=1024)

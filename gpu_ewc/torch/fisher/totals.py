@@ -4,9 +4,11 @@ from collections.abc import Mapping, Sequence
 
 from torch import Tensor
 
+from gpu_ewc._compat.torch import add_product_to_each
 from gpu_ewc.torch._model import wide_zeros
 from gpu_ewc.torch.fisher import terms
 from gpu_ewc.torch.fisher.terms import Outer, Term
+from gpu_ewc.torch.fisher.uses import Part
 
 #: Passes after which the sums are set aside, so that float32 stays accurate to 1e-4.
 _SET_ASIDE = 2048
@@ -18,36 +20,57 @@ class Totals:
         self._size = sum(total.numel() for total in self.sums.values())
         self._older: dict[str, Tensor] = {}
         self._passes = 0
-        self._factored: dict[str, tuple[list[Tensor], int, str | None]] = {}
+        self._factored: dict[Part, tuple[list[Tensor], int, Part | None]] = {}
 
-    def add_outer(self, name: str, term: Outer, bias: str | None, several: bool) -> None:
+    def _of(self, part: Part) -> Tensor:
+        assert isinstance(part.owner, str)
+        total = self.sums[part.owner]
+        if total.shape == part.shape:
+            return total
+        return total.view(-1)[part.start : part.stop].view(part.shape)
+
+    def add_outer(self, part: Part, term: Outer, bias: Part | None, several: bool) -> None:
         """One use at one position, where Σ (left ⊗ right)² is (left²)ᵀ(right²).
 
         Across `several` passes only the output's gradient changes, so its squares are added up and
         `flush` takes one product for them all. The same squares serve the layer's `bias`.
         """
-        dtype, sides = self.sums[name].dtype, (term.left, term.right)
-        if name in self._factored:
+        dtype, sides = self._of(part).dtype, (term.left, term.right)
+        if part in self._factored:
             side = sides[term.changing].squeeze(1).to(dtype)
-            self._factored[name][0][term.changing].addcmul_(side, side)
+            self._factored[part][0][term.changing].addcmul_(side, side)
         else:
             squares = [side.squeeze(1).to(dtype).square() for side in sides]
-            self._factored[name] = squares, term.changing, bias
+            self._factored[part] = squares, term.changing, bias
         if not several:
             self.flush()
 
     def flush(self) -> None:
-        for name, (squares, changing, bias) in self._factored.items():
-            self.sums[name].addmm_(squares[0].T, squares[1])
+        for part, (squares, changing, bias) in self._factored.items():
+            self._of(part).addmm_(squares[0].T, squares[1])
             if bias:
-                self.sums[bias].view(-1).add_(squares[changing].sum(0))
+                self._of(bias).view(-1).add_(squares[changing].sum(0))
         self._factored.clear()
 
-    def add(self, name: str, parts: Sequence[Term]) -> None:
-        terms.add_squares(self.sums[name], parts, self._size)
+    def add(self, part: Part, summands: Sequence[Term]) -> None:
+        """Each sample's gradient is the sum of these terms."""
+        terms.add_squares(self._of(part), summands, self._size)
 
-    def add_gradient(self, name: str, gradient: Tensor) -> None:
-        terms.add_samples(self.sums[name], gradient.to_dense()[None])
+    def add_runs(self, part: Part, term: Outer, lengths: list[int]) -> None:
+        """The term has the positions of one sample after those of another."""
+        self.add(part, [terms.Runs.of(term, lengths, self._of(part).dtype)])
+
+    def add_samples(self, name: str, gradients: Tensor) -> None:
+        terms.add_samples(self.sums[name], gradients)
+
+    def add_one_sample(self, gradients: Mapping[str, Tensor]) -> None:
+        totals = [self.sums[name] for name in gradients]
+        dense = [x.to_dense() if x.is_sparse else x for x in gradients.values()]
+        dense = [
+            x if x.dtype is total.dtype else x.to(total.dtype) for x, total in zip(dense, totals)
+        ]
+        if totals:
+            add_product_to_each(totals, dense, dense)
 
     def count_pass(self) -> None:
         self._passes += 1

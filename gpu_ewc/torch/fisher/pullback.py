@@ -1,0 +1,98 @@
+"""The squares of gradients that have to be formed whole, a few samples at a time.
+
+Those of computed tensors are, since the chain rule has to take them on to the parameters. So are
+those of a parameter whose uses overlap in part.
+"""
+
+import math
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+
+import torch
+from torch import Tensor
+from torch.autograd.graph import get_gradient_edge
+
+from gpu_ewc.torch._model import wide
+from gpu_ewc.torch.fisher import terms
+from gpu_ewc.torch.fisher.terms import Term
+from gpu_ewc.torch.fisher.uses import Computed, Part
+
+#: Gradients as [samples, elements], by what they are the gradients of.
+_Gradients = dict[str | Computed, Tensor]
+#: The elements that those of one turn may have together, if it takes more than one sample.
+_BUDGET = 1 << 23
+
+
+def connected(shares: Sequence[tuple[Part, Term]]) -> list[list[tuple[Part, Term]]]:
+    """The smallest groups such that no parameter has terms in two."""
+    groups: dict[str, tuple[set[str], list[tuple[Part, Term]]]] = {}
+    for share in shares:
+        met = {id(groups[name]): groups[name] for name in share[0].names if name in groups}
+        names = set(share[0].names).union(*(names for names, _ in met.values()))
+        joined = [share, *(other for _, others in met.values() for other in others)]
+        groups.update(dict.fromkeys(names, (names, joined)))
+    return [joined for _, joined in {id(group): group for group in groups.values()}.values()]
+
+
+def gradients(
+    shares: Sequence[tuple[Part, Term]], parameters: Mapping[str, Tensor]
+) -> Iterator[tuple[str, Tensor]]:
+    """Each parameter's name with the gradients of some samples, until all samples have come."""
+    names = {name for part, _ in shares for name in part.names}
+    owners = {*names, *(part.owner for part, _ in shares)}
+    sizes = {x: (parameters[x] if isinstance(x, str) else x).shape.numel() for x in owners}
+    dtype = max((wide(parameters[name]) for name in names), key=lambda dtype: dtype.itemsize)
+    count, step = len(shares[0][1][0]), max(1, _BUDGET // max(1, sum(sizes.values())))
+
+    def add(part: Part, values: Tensor) -> None:
+        if (size := sizes[part.owner]) != values.shape[1]:
+            values = torch.nn.functional.pad(values, (part.start, size - part.stop))
+        found[part.owner] = found[part.owner] + values if part.owner in found else values
+
+    for start in range(0, count, step):
+        found: _Gradients = {}
+        samples = None if step >= count else slice(start, start + step)
+        for part, term in shares:
+            add(part, terms.whole(term, samples, part.shape, dtype))
+        computed = {x: found.pop(x) for x in list(found) if isinstance(x, Computed)}
+        for root, values in _pulled_back(computed, parameters) if computed else ():
+            if isinstance(root, str):
+                add(Part(root, 0, parameters[root].shape), values.to(dtype))
+            elif root.rows:
+                add(root.rows.table, _in_table(root, values.to(dtype)))
+        yield from found.items()  # type: ignore[misc]
+
+
+def _pulled_back(
+    computed: Mapping[Computed, Tensor], parameters: Mapping[str, Tensor]
+) -> list[tuple[str | Computed, Tensor]]:
+    roots = list(dict.fromkeys(root for tensor in computed for root in tensor.roots))
+    inputs = [get_gradient_edge(parameters[x]) if isinstance(x, str) else x.edge for x in roots]
+    outputs = [tensor.edge for tensor in computed]
+    vectors = [x.reshape(len(x), *tensor.shape).to(tensor.dtype) for tensor, x in computed.items()]
+
+    def of_one(*vector: Tensor) -> dict[int, Tensor]:
+        found = torch.autograd.grad(outputs, inputs, vector, retain_graph=True, allow_unused=True)
+        reached = {k: x for k, x in enumerate(found) if x is not None}
+        return {k: (x.to_dense() if x.is_sparse else x).reshape(-1) for k, x in reached.items()}
+
+    try:
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "There is a performance drop")
+            results = torch.vmap(of_one)(*vectors)
+    except RuntimeError:  # Some operations' gradients cannot be vectorised.
+        each = [of_one(*vector) for vector in zip(*vectors)]
+        results = {k: torch.stack([one[k] for one in each]) for k in each[0]}
+    return [(roots[k], values) for k, values in results.items()]
+
+
+def _in_table(looked_up: Computed, values: Tensor) -> Tensor:
+    """From the gradients of a lookup's result, those of its table."""
+    assert looked_up.rows
+    (table, ids, padding), samples = looked_up.rows, len(values)
+    by_id = values.view(samples, ids.numel(), -1).transpose(0, 1).flatten(1)
+    sums = values.new_zeros(table.shape[0], samples * math.prod(table.shape[1:]))
+    terms.add_rows(sums, ids.flatten().long(), by_id)
+    if padding is not None:
+        sums[padding] = 0
+    return sums.view(len(sums), samples, -1).transpose(0, 1).flatten(1)
