@@ -55,10 +55,29 @@ def test_numbas_compiler():
     assert for_numba.compiled(kernel, (numba.int64[::1],))(np.arange(1, 9)) == 6
 
 
+def test_what_a_subclass_sees_of_attention_and_experts():
+    class Spy(torch.Tensor):
+        @classmethod
+        def __torch_function__(cls, function, types, args=(), kwargs=None):
+            seen.append(function)
+            with for_torch.without_subclass_hooks():
+                return function(*args, **kwargs or {})
+
+    seen, layer, x = [], nn.MultiheadAttention(4, 2), torch.randn(3, 2, 4)
+    weights = layer.in_proj_weight.as_subclass(Spy), layer.in_proj_bias, None, None, False, 0.0
+    found = for_torch.attention_step_by_step(x, x, x, 4, 2, *weights, *layer.out_proj.parameters())
+    assert nn.functional.linear in seen and torch.equal(found[0], layer(x, x, x)[0])
+    ends = torch.tensor([1, 3], dtype=torch.int32)
+    nn.functional.grouped_mm(x[:, 0].clone(), torch.ones(2, 4, 4).as_subclass(Spy), offs=ends)
+    assert seen[-1] is for_torch.grouped_mm
+
+
 def test_tensors():
     x, leaf = torch.ones(2), torch.ones(2, requires_grad=True)
     for_torch.add_to_each([x], torch.tensor(5.0), alpha=1.0), for_torch.divide_each([x], 2)
     assert x.tolist() == [3, 3] and for_torch.version(x) > 0 == for_torch.version(leaf)
+    for_torch.add_product_to_each([y := torch.ones(2)], [x], [x])
+    assert y.tolist() == [10, 10]
     zero = torch.autograd.grad(leaf.sgn().sum(), leaf)[0]
     assert (for_torch.is_symbolic_zero(zero), for_torch.is_symbolic_zero(x)) == (True, False)
     guard = for_torch.layout_guard([x])

@@ -145,6 +145,14 @@ def _lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None)
     return show.sigmoid() * cell.tanh(), cell, gates
 
 
+def _gru_cell(from_input, from_hidden, state, input_bias=None, hidden_bias=None):
+    if input_bias is not None:
+        from_input, from_hidden = from_input + input_bias, from_hidden + hidden_bias
+    reset, keep, _ = (from_input + from_hidden).sigmoid().chunk(3, 1)
+    value = (from_input.chunk(3, 1)[2] + reset * from_hidden.chunk(3, 1)[2]).tanh()
+    return torch.lerp(value, state, keep), from_hidden
+
+
 def _widening(operation):
     def softmax(values, axis, to_float):
         values = values.float() if to_float else values
@@ -164,6 +172,7 @@ def _narrowing(operation):
 
 _aten = torch.library.Library("aten", "IMPL")
 _aten.impl("_thnn_fused_lstm_cell", _lstm_cell, "AutogradCUDA")
+_aten.impl("_thnn_fused_gru_cell", _gru_cell, "AutogradCUDA")
 for _name in "_softmax", "_log_softmax":
     _aten.impl(_name, _widening(getattr(torch.ops.aten, _name).out), "CUDA")
     _name += "_backward_data"

@@ -102,7 +102,10 @@ def test_each_route_scores_the_same_draws(device):
             return draws[-1]
 
     def predict(model, x):
-        return Recorded(model(x), model.log_std.exp())
+        # einsum has no fast rule.
+        return Recorded(
+            mean := model(x), torch.einsum("...j,j->...j", mean**0, model.log_std.exp())
+        )
 
     model, x, draws = model_for("policy").to(device), torch.randn(8, 2), []
     fisher = diagonal_fisher(model, x.split(4), distribution=predict)

@@ -55,7 +55,7 @@ class Album(list):
 
 def features(model, x):
     """`gain` has no fast rule, so both routes are taken."""
-    return (model.a(x) * model.gain.exp()).tanh()
+    return torch.einsum("...i,i->...i", model.a(x), model.gain.exp()).tanh()
 
 
 def of_list(model, items):

@@ -45,7 +45,7 @@ class Regular(NamedTuple):
     factors: tuple[int, int]
     samples: int
 
-    def __call__(self, tensor: Tensor) -> Tensor:
+    def arrange(self, tensor: Tensor) -> Tensor:
         (outer, inner), tensor = self.factors, leading(tensor, self.axes)
         rest = tensor.shape[len(self.axes) :]
         if outer > 1:
@@ -53,7 +53,7 @@ class Regular(NamedTuple):
         return tensor.reshape(self.samples, outer * inner, *rest)
 
     def groups(self, row_cost: int) -> list[Arrange]:
-        return [self]
+        return [self.arrange]
 
     def ragged(self) -> "Ragged":
         outer, inner = self.factors
@@ -74,7 +74,7 @@ class Ragged(NamedTuple):
     samples: int
     on_cpu: bool = True
 
-    def __call__(self, tensor: Tensor) -> Tensor:
+    def arrange(self, tensor: Tensor) -> Tensor:
         return _gathered(self.axes, self._table()[0], tensor)
 
     def _table(self) -> tuple[NDArray[np.int64], NDArray[np.int64]]:
@@ -99,14 +99,14 @@ class Ragged(NamedTuple):
         return groups
 
     def runs(self) -> tuple[Arrange, list[int]]:
-        """All rows as one sample's, sorted by their real samples, and how many each of those has."""
+        """All rows as one sample's, sorted by their real samples, and how many each has."""
         # A row with no gradient can go with the sample before it.
         owners = self.owners[
             np.maximum.accumulate((self.owners >= 0) * np.arange(len(self.owners)))
         ]
         lengths = [count for count in np.bincount(owners + 1).tolist() if count]
         if (owners[1:] >= owners[:-1]).all():
-            return Regular(self.axes, (1, len(owners)), 1), lengths
+            return Regular(self.axes, (1, len(owners)), 1).arrange, lengths
         return partial(_gathered, self.axes, owners.argsort(kind="stable")[None]), lengths
 
     def ragged(self) -> "Ragged":

@@ -29,7 +29,8 @@ _PROBES = 8
 @functools.lru_cache(maxsize=64)
 def _probes(width: int, device: torch.device) -> Tensor:
     generator = torch.Generator().manual_seed(width)
-    return (torch.randn(width, _PROBES, generator=generator, device="cpu") / width**0.5).to(device)
+    probes = torch.randn(width, _PROBES, generator=generator, device="cpu")
+    return (probes / math.sqrt(width)).to(device)
 
 
 class Watermark:
@@ -91,7 +92,7 @@ class Watermark:
         fitting, informative = [], True
         for split, placement in {p.factors(rows, samples): p for p in placements}.items():
             if split:
-                a, b = map(Regular(list(range(len(rows))), split, samples), (marked, other))
+                a, b = map(Regular(list(range(len(rows))), split, samples).arrange, (marked, other))
                 a, b = a / factors[0], b / factors[1] if mirrored else b
                 peaks = torch.minimum(a, b).amax(1, keepdim=True)
                 if ((a - b).abs() <= _OF_ROW * b + self._of_peak * peaks + self._floor).all():

@@ -31,7 +31,7 @@ class _Share(NamedTuple):
     saved: Tensor | None
 
     def term(self) -> Term:
-        return self.make(self.delta, self.saved, self.arrangement)
+        return self.make(self.delta, self.saved, self.arrangement.arrange)
 
     def by_expert(self, ends: Tensor) -> Iterator["_Share"]:
         assert self.saved is not None
@@ -40,7 +40,9 @@ class _Share(NamedTuple):
         for index, (start, stop) in enumerate(pairwise([0, *ends.tolist()])):
             if start < stop:
                 own = ragged._replace(owners=ragged.owners[start:stop])
-                yield _Share(self.part(index), self.make, own, delta[start:stop], saved[start:stop])
+                yield _Share(
+                    self.part.at(index), self.make, own, delta[start:stop], saved[start:stop]
+                )
 
 
 class Squaring:
@@ -105,7 +107,8 @@ class Squaring:
             arrange, lengths = arrangement.runs()
             term = share.make(share.delta, share.saved, arrange)
             if isinstance(term, Outer) and max(lengths) > 1:
-                return self._totals.add_runs(share.part, term, lengths)
+                self._totals.add_runs(share.part, term, lengths)
+                return
         groups = arrangement.groups(size)
         for arrange in groups:
             term = share.make(share.delta, share.saved, arrange)

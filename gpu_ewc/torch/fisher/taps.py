@@ -87,7 +87,8 @@ class Watcher:
         self.counts: Counter[str] = Counter()
         self.shapes: list[tuple[int, ...]] = []
         self.taps_computed = False
-        #: Of all passes: the dtypes of the taps' outputs, and the parameters that may have been read.
+        #: Of all passes: the dtypes of the taps' outputs, the parameters that may have been
+        #: read, and the rules of each one's taps.
         self.dtypes: set[torch.dtype] = set()
         self.touched = set(parameters.keys() - self._parameters.keys())
         self.rules: dict[str, set[str]] = defaultdict(set)
@@ -198,6 +199,9 @@ class Watcher:
         if sum(id(arg) in detached for arg in (*args, *kwargs.values())) != len(site.weights):
             return None
         parts = [use.part for weight, _ in site.weights if (use := self._watched(weight))]
+        if site.rule == "linear" and site.saved is not None:
+            # With a detached weight, each slice of a transposed input gets a product of its own.
+            detached[id(site.saved)] = site.saved.contiguous()
         args, kwargs = _replaced(args, kwargs, detached)
         output = self._tap(function(*args, **kwargs), site, parts)
         if site.rule == "embedding" and output.grad_fn and isinstance(parts[0].owner, str):

@@ -79,7 +79,7 @@ class Runs(NamedTuple):
         )
 
     def part(self, samples: slice | None, dtype: torch.dtype) -> "Runs":
-        return self if samples is None else Runs._make(x[samples] for x in self)  # type: ignore[index]
+        return self if samples is None else Runs._make(x[samples] for x in self)
 
     def fill(self, tile: Tensor, start: int, add: bool) -> None:
         rows = tile.shape[1]
@@ -179,7 +179,7 @@ def add_squares(total: Tensor, terms: Sequence[Term], model_size: int) -> None:
 
 
 def _joined(terms: Sequence[Term]) -> list[Term]:
-    """A cell that runs at every step leaves many products of one position. They make one product."""
+    """A cell that runs at every step leaves many products of one position. They make one."""
     thin = [term for term in terms if isinstance(term, Outer) and term.left.shape[1] < 32]
     rest = [term for term in terms if not isinstance(term, Outer) or term.left.shape[1] >= 32]
     sides = ([term.left for term in thin], [term.right for term in thin])

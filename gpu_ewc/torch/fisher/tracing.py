@@ -67,7 +67,7 @@ class Tracing:
         return found
 
     def mark(self, vector: Tensor, watermark: Watermark, depth: int) -> None:
-        """Run this many marked passes. The next one, with the same vector, is compared with them."""
+        """Run this many marked passes. The next, with the same vector, is compared with them."""
         marks = []
         for index in range(depth):
             found = self._measured(watermark.apply(vector, index), watermark)
@@ -106,11 +106,11 @@ class Tracing:
         if placement:
             return
         self.irregular, self.conclusive = True, False
-        if len(marks) == watermark.depth and not mirrored:
-            if (owners := watermark.owners(marks, values)) is not None:
-                self._ragged[key] = Ragged(tapped.rows, owners, samples, self._output.is_cpu)
-                return
-        if len(marks) == watermark.depth or self._graph.steady:
+        traceable = len(marks) == watermark.depth and not mirrored
+        if traceable and (owners := watermark.owners(marks, values)) is not None:
+            self._ragged[key] = Ragged(tapped.rows, owners, samples, self._output.is_cpu)
+            return
+        if traceable or self._graph.steady:
             self.shared.update(tapped.names)
         self.slow.update(tapped.names)
 

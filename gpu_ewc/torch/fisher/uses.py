@@ -30,7 +30,7 @@ class Part(NamedTuple):
         """The parameters that its gradient reaches."""
         return (self.owner,) if isinstance(self.owner, str) else self.owner.names
 
-    def __call__(self, index: int) -> "Part":
+    def at(self, index: int) -> "Part":
         """The part at this index of the first axis."""
         return Part(self.owner, self.start + index * math.prod(self.shape[1:]), self.shape[1:])
 

@@ -1,4 +1,4 @@
-"""The rule of a weight that is repeated along some axes, as a gain, a position bias or `log_std` is.
+"""The rule of a weight that is repeated along some axes, such as a gain or a position bias.
 
 The weight is expanded before the call. Autograd then gives the gradient of each copy, whatever
 the function does with it.
@@ -61,13 +61,13 @@ _NAMES = """
     addcdiv clamp masked_fill broadcast_tensors __rsub__ __rdiv__ __pow__ __rpow__
 """.split()  # noqa: SIM905
 OPERANDS: dict[Any, Callable[..., Operands]] = {
-    **{getattr(x, n): _elementwise for n in _NAMES for x in (Tensor, torch) if hasattr(x, n)},
-    **{getattr(Tensor, f"{n}_"): _in_place for n in ("add", "sub", "mul", "div", "addcmul")},
     functional.scaled_dot_product_attention: _attention,
-    **dict.fromkeys((torch.baddbmm, Tensor.baddbmm), _baddbmm),
-    **dict.fromkeys((Tensor.expand, Tensor.broadcast_to, torch.broadcast_to), _expand),
     Tensor.expand_as: _expand_as,
 }
+OPERANDS |= {getattr(x, n): _elementwise for n in _NAMES for x in (Tensor, torch) if hasattr(x, n)}
+OPERANDS |= {getattr(Tensor, f"{n}_"): _in_place for n in ("add", "sub", "mul", "div", "addcmul")}
+OPERANDS |= dict.fromkeys((torch.baddbmm, Tensor.baddbmm), _baddbmm)
+OPERANDS |= dict.fromkeys((Tensor.expand, Tensor.broadcast_to, torch.broadcast_to), _expand)
 ADDING = {torch.add, Tensor.add, Tensor.add_}
 #: These may have a weight as their only tensor, and still take it to the samples.
 EXPANDING = {Tensor.expand, Tensor.broadcast_to, torch.broadcast_to, Tensor.expand_as}

@@ -156,7 +156,7 @@ def _back(
     weights: list[Tensor],
     slopes: Sequence[Tensor],
 ) -> None:
-    """Fill in the gradients of `gates`. That of the `last` state becomes that of the initial one."""
+    """Fill in the gradients of `gates`. That of the `last` state becomes the initial one's."""
     rows = steps.each(states, states[:, None], gates, gates.flatten(1), *slopes[:2])
     for state, column, gate, flat, slope, *keep in reversed(rows):
         carried = last[0][: len(state)]
@@ -243,7 +243,8 @@ def _layers(function: Any, x: Tensor, *args: Any) -> Any:
             k, results = first + side, [part, *(state[side] for state in last)]
             own = [state[k] for state in initial], results, params[k * each : (k + 1) * each]
             output, *ends = _direction(function, x, _Steps(counts, side > 0), *own)
-            outputs.append(output), lasts.append(ends)
+            outputs.append(output)
+            lasts.append(ends)
         x = torch.cat(outputs, -1) if both else outputs[0]
     return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*lasts))
 
