@@ -1,6 +1,7 @@
 """Tiny vision-language models, with their own processors."""
 
 import numpy as np
+import pytest
 import tokenizers
 import torch
 import transformers as hf
@@ -71,6 +72,8 @@ def gemma3():
 
 
 def idefics3():
+    if isinstance(hf.Idefics3ImageProcessorPil, hf.utils.DummyObject):
+        pytest.skip("In this version of transformers, the processor needs torchvision.")
     config = hf.Idefics3Config(
         text_config=TEXT | {"model_type": "llama"},
         vision_config=VISION,
