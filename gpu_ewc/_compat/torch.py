@@ -61,6 +61,9 @@ buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 #: The keys under which torch.compile's and activation checkpointing's wrappers hold a module.
 WRAPPER_KEYS = "_orig_mod", "_checkpoint_wrapped_module"
 COMPILED_MODULE = "OptimizedModule"
+#: The attribute by which transformers notes that a module has its hooks for hidden states. It is
+#: here because the Fisher needs it without transformers.
+HOOKS_INSTALLED = "_output_capturing_hooks_installed"
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 

@@ -71,6 +71,8 @@ class OnModel(WithStrength[State]):
             If a gradient is sparse.
         ValueError
             If a protected parameter has shrunk, vanished or been untied.
+        RuntimeError
+            If a gradient may or may not hold the penalty's already.
         """
         self.internals.add_gradient()
 

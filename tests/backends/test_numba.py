@@ -1,5 +1,5 @@
+import queue
 import shutil
-import threading
 import weakref
 from concurrent.futures import ThreadPoolExecutor
 
@@ -95,15 +95,11 @@ def test_a_step_needs_no_scratch_memory():
 
 
 def test_a_pool_that_is_slow_to_wake_keeps_no_array_alive(monkeypatch):
-    busy, params = threading.Event(), np.ones(2_000_000)
-    with ThreadPoolExecutor(1) as pool:
-        pool.submit(busy.wait, 60)
-        monkeypatch.setattr(threads, "_pool", lambda _: pool)
-        monkeypatch.setattr(threads, "limit", lambda _: 2)
-        gradients = weakref.ref(StreamingEWC(params).pre_update(params, params.copy()))
-        alive = gradients() is not None
-        busy.set()
-    assert not alive
+    unread, params = queue.SimpleQueue(), np.ones(2_000_000)
+    monkeypatch.setattr(threads, "_pool", lambda _: unread)
+    monkeypatch.setattr(threads, "limit", lambda _: 2)
+    gradients = weakref.ref(StreamingEWC(params).pre_update(params, params.copy()))
+    assert gradients() is None and not unread.empty()
 
 
 def test_reversed_unaligned_and_broadcast_arrays():

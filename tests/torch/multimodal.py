@@ -35,7 +35,7 @@ def tokenizer():
     return hf.PreTrainedTokenizerFast(tokenizer_object=words, extra_special_tokens=extra, **plain)
 
 
-def llava(kind="Llava", used=True, **options):
+def llava(kind="Llava", **options):
     config = getattr(hf, f"{kind}Config")(
         text_config=hf.LlamaConfig(**TEXT),
         vision_config=hf.CLIPVisionConfig(**VISION | {"num_hidden_layers": 2}),
@@ -50,10 +50,7 @@ def llava(kind="Llava", used=True, **options):
         vision_feature_select_strategy="default",
         num_additional_image_tokens=1,
     )
-    model = getattr(hf, f"{kind}ForConditionalGeneration")(config)
-    if used:  # The first request for hidden states installs the hooks that collect them.
-        model.model.vision_tower(torch.zeros(1, 3, 8, 8), output_hidden_states=True)
-    return model, processor
+    return getattr(hf, f"{kind}ForConditionalGeneration")(config), processor
 
 
 def gemma3():

@@ -110,6 +110,19 @@ def test_gradient_checkpointing_stays_on(reentrant):
     assert not slow(results[1]) and "forward" not in vars(model.transformer.h[0])
 
 
+def test_checkpointing_under_a_function_that_leaves_the_cache_on():
+    def last_logit(model, batch):
+        return model(**batch).logits[:, -1, 0]
+
+    model, batch = hugging_face("llama"), collate("llama", list(text("llama")), "left")
+    del batch["source"]
+    plain = diagonal_fisher(model, [batch], log_likelihood=last_logit)
+    model.gradient_checkpointing_enable()
+    fisher = diagonal_fisher(model, [batch], log_likelihood=last_logit)
+    assert_matches(fisher, {name: values.double() for name, values in plain.items()})
+    assert model.config.use_cache
+
+
 @pytest.mark.parametrize("problem", ["regression", "multi_label_classification"])
 def test_other_problem_types_are_refused(problem):
     model = hugging_face("bert classifier")

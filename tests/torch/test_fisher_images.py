@@ -46,9 +46,8 @@ def test_each_sample_has_its_own_images(device, name, side, most):
     )
 
 
-@pytest.mark.xfail(strict=True, reason="Each pass installs the hooks for hidden states again.")
 def test_a_model_that_has_never_run_collects_each_hidden_state_once():
-    model, processor = multimodal.llava(used=False)
+    model, processor = multimodal.llava()
     records = multimodal.examples("llava", TEXTS)
     expected = {4: loop(model, multimodal.alone(processor, records))}
     check(model, multimodal.encoded(processor, records), expected, None)

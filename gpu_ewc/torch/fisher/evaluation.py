@@ -87,6 +87,8 @@ class Caches:
     def restore(self) -> None:
         for holder, before in self._saved:
             if not _same(holder, before):
+                if isinstance(holder, dict) and compat.HOOKS_INSTALLED in holder:
+                    before[compat.HOOKS_INSTALLED] = holder[compat.HOOKS_INSTALLED]  # as they stay
                 holder.clear()
                 (holder.update if isinstance(holder, dict) else holder.extend)(before)
 
@@ -113,13 +115,20 @@ def _wake(stack: contextlib.ExitStack, module: nn.Module) -> None:
         stack.callback(module.train, False)
 
 
-def _keep_checkpointing(stack: contextlib.ExitStack, layer: nn.Module) -> None:
+def _keep_checkpointing(stack: contextlib.ExitStack, model: nn.Module) -> None:
     """Hugging Face layers checkpoint only in train mode, which would bring dropout back."""
-    if "forward" in vars(layer):
-        stack.callback(setattr, layer, "forward", layer.forward)
-    else:
-        stack.callback(delattr, layer, "forward")
-    layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    layers = [m for m in model.modules() if is_a(m, "GradientCheckpointingLayer")]
+    layers = [layer for layer in layers if layer.gradient_checkpointing]
+    for layer in layers:
+        if "forward" in vars(layer):
+            stack.callback(setattr, layer, "forward", layer.forward)
+        else:
+            stack.callback(delattr, layer, "forward")
+        layer.forward = functools.partial(checkpoint, layer.forward, use_reentrant=False)
+    for module in model.modules() if layers else ():
+        # A layer that runs again would add to the cache a second time.
+        if getattr(config := vars(module).get("config"), "use_cache", False):
+            set_for_now(stack, config, "use_cache", False)
 
 
 @contextlib.contextmanager
@@ -152,12 +161,8 @@ def evaluating(
             if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode.
                 set_for_now(stack, module, "dropout", 0.0)
                 module.training = True
-            if (
-                checkpointing
-                and is_a(module, "GradientCheckpointingLayer")
-                and module.gradient_checkpointing
-            ):
-                _keep_checkpointing(stack, module)
+        if checkpointing:
+            _keep_checkpointing(stack, model)
         stack.callback(Caches(model).restore)
         # An embedding with max_norm changes its weights in every forward pass, and means to.
         free = {id(m.weight) for m in model.modules() if getattr(m, "max_norm", None) is not None}

@@ -33,7 +33,8 @@ def has_one_reading(batch: Any) -> bool:
     """Whether nothing in it could be cut wrongly: it has one input, or only a row of each token."""
     tensors = _tensors(batch)
     inputs = [x for x in tensors if x.ndim > 1 or x.is_floating_point()]
-    return batches.has_only_rows(batch) and len({x.shape[:2] for x in inputs}) == 1
+    even = not any(isinstance(leaf, batches.Uneven) for leaf in batches.leaves(batch))
+    return even and batches.has_only_rows(batch) and len({x.shape[:2] for x in inputs}) == 1
 
 
 class Loop:
