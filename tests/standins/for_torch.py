@@ -137,6 +137,10 @@ torch.serialization.register_package(
 )
 
 
+# bitsandbytes looks this up when it is imported, as peft does if it is installed.
+torch._C._cuda_getCurrentRawStream = lambda index: _streams[index].cuda_stream
+
+
 # Operations, and forms of them, that only CUDA has.
 def _lstm_cell(from_input, from_hidden, cell, input_bias=None, hidden_bias=None):
     gates = from_input + from_hidden + (0 if input_bias is None else input_bias + hidden_bias)

@@ -94,8 +94,12 @@ def weights(run, *shape):
     return Net(lambda s, x: run(s.p, x), p=torch.randn(shape) / 2)
 
 
+def steps_of(x):
+    return torch.arange(x.shape[1], device=x.device)
+
+
 def relative_bias(table, x):
-    steps = torch.arange(4, device=x.device)
+    steps = steps_of(x)
     bias = functional.embedding(steps - steps[:, None] + 3, table, 1).permute(2, 0, 1)[None]
     heads = x.unflatten(2, (2, 2)).transpose(1, 2)
     mixed = functional.scaled_dot_product_attention(heads, heads, heads, bias)
@@ -184,6 +188,16 @@ BLOCKS = {
     "strided table": (lambda: weights(lambda p, x: x + p[::2], 8, 4), True),
     "overlapping slices": (lambda: weights(lambda p, x: (x @ p[:4]).tanh() @ p[2:].T, 6, 4), True),
     "indexed by data": (lambda: weights(lambda p, x: x + p[(x > 0).sum(2) - 2], 5, 4), True),
+    "scaled large table": (lambda: weights(lambda p, x: x + 2 * p[steps_of(x) * 3], 40, 4), True),
+    "lstm on embeddings": (
+        lambda: Net(
+            lambda s, x: x + s.a(s.b((x > 0).sum(2)))[0],
+            a=nn.LSTM(4, 4, batch_first=True),
+            b=nn.Embedding(5, 4),
+        ),
+        True,
+    ),
+    "looked-up bias": (lambda: weights(lambda p, x: x + p[(x > 0).sum(2)], 5, 1), True),
     "vector indexed": (lambda: weights(lambda p, x: x * p[(x > 0).long()], 2), True),
     "relative bias": (lambda: weights(relative_bias, 7, 2), True),
     "class token": (

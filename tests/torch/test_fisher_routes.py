@@ -153,6 +153,18 @@ def test_a_row_that_equal_samples_share_is_no_one_samples(device, copies):
     assert slow(check(Net(run, a=nn.Linear(5, 3)), x, y, len(x), "empirical", device))
 
 
+def test_a_shared_row_whose_gradients_cancel_is_no_one_samples():
+    def values(model, batch):
+        ids, weights = batch
+        distinct, index = ids.unique(return_inverse=True)
+        return (model.a(distinct)[index].sum(2) * weights).sum(1)
+
+    model, ids = Net(None, a=nn.Embedding(5, 3)), torch.tensor([[0, 1], [0, 2], [0, 3]])
+    weights = torch.tensor([[0.1, 1], [0.2, 1], [-0.3, 1]])
+    fisher = diagonal_fisher(model, [(ids, weights)], log_likelihood=values)
+    torch.testing.assert_close(fisher["a.weight"][0], torch.full((3,), 0.14 / 3))
+
+
 def test_mixed_rows_are_found_in_bfloat16():
     def run(self, x):
         return self.b(x[x[:, 0].argsort()][x[:, 0].argsort().argsort()]) + self.a(x.new_ones(1, 5))
@@ -221,6 +233,70 @@ def test_rows_that_all_samples_share_cost_a_loop_on_the_first_batch_only():
     sizes = counted_calls(model)
     diagonal_fisher(model, batched(5, x, y))
     assert sizes.count(1) == 5
+
+
+@pytest.mark.parametrize("straight_from_the_batch", [True, False])
+def test_embeddings_of_the_samples_on_time_major_rows(straight_from_the_batch):
+    def run(self, ids):
+        gate = self.a(ids if straight_from_the_batch else ids + 0).sigmoid()
+        return (self.b(gate).repeat(7, 1, 1).cumsum(0).tanh() * gate).sum(0)
+
+    model, ids = Net(run, a=nn.Embedding(9, 3), b=nn.Linear(3, 3)), torch.randint(9, (12,))
+    expected, sizes = loop(model, rows(ids, ids % 3), "exact"), counted_calls(model)
+    assert_matches(diagonal_fisher(model, ids.split(4)), expected)
+    assert sizes.count(1) == (0 if straight_from_the_batch else 4)
+
+
+def hooked(weight):
+    weight.register_hook(lambda gradient: 10 * gradient)
+    return weight
+
+
+@pytest.mark.parametrize(
+    "use",
+    [
+        lambda p, x: x * hooked(p[:3]),
+        lambda p, x: x * (2 * p[:3]).detach_().requires_grad_() + p[1:],
+        lambda p, x: x.masked_fill(x > 0, p[0]),
+        lambda p, x: x + p[:3].repeat(repeats=(len(x), 1)),
+        lambda p, x: x * p[:3].double().type_as(x),
+    ],
+)
+def test_unusual_calls_on_a_weight(use):
+    model = Net(lambda s, x: use(s.p, s.a(x)), a=nn.Linear(6, 3), p=torch.randn(4))
+    check(model, *data(6, 6), 3, "empirical")
+
+
+def test_a_wider_scalar_leaves_the_forward_pass_as_it_is():
+    def values(model, x):
+        seen.append(model.a(x) * model.p.exp())
+        return seen[-1].sum(1)
+
+    seen, x = [], torch.randn(8, 6).bfloat16()
+    model = Net(None, a=nn.Linear(6, 30).bfloat16(), p=torch.tensor(2.3))
+    diagonal_fisher(model, [x], log_likelihood=values), values(model, x)
+    assert seen[0].dtype is torch.bfloat16 and torch.equal(seen[0], seen[-1])
+
+
+def test_checkpoints_whose_inputs_are_offloaded():
+    def run(self, ids):
+        with torch.autograd.graph.save_on_cpu():
+            return checkpoint(lambda x: self.b(x.tanh() ** 2), self.a(ids + 0), use_reentrant=False)
+
+    ids = torch.randint(5, (6,))
+    check(Net(run, a=nn.Embedding(5, 4), b=nn.Linear(4, 3)), ids, ids % 3, 3, "empirical")
+
+
+def test_a_gradient_of_a_parameter_inside_the_function():
+    def adapted(model, x):
+        x = x.to(model.weight)
+        (slope,) = torch.autograd.grad(model(x).tanh().sum(), model.weight, create_graph=True)
+        return (x @ (model.weight - slope).T).sum(1)
+
+    model, x = nn.Linear(3, 2, bias=False), torch.randn(4, 3)
+    samples = [(lambda m, i=i: adapted(m, x)[i], None) for i in range(4)]
+    fisher = diagonal_fisher(model, [x], log_likelihood=adapted)
+    assert_matches(fisher, loop(model, samples, "values"))
 
 
 def test_what_the_model_keeps_is_a_plain_tensor_again():

@@ -7,6 +7,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.utils.checkpoint import CheckpointError
 
 from gpu_ewc._compat.torch import no_autocast, without_subclass_hooks
 from gpu_ewc.torch._distributed import compute_device
@@ -18,7 +19,7 @@ from gpu_ewc.torch.fisher.likelihood import Directions, first_samples
 from gpu_ewc.torch.fisher.objective import PER_SAMPLE, Objective
 from gpu_ewc.torch.fisher.ownership import Watermark
 from gpu_ewc.torch.fisher.per_sample import Loop
-from gpu_ewc.torch.fisher.rules.recurrent import NestedGradientError
+from gpu_ewc.torch.fisher.rules.site import NestedGradientError
 from gpu_ewc.torch.fisher.squaring import Squaring
 from gpu_ewc.torch.fisher.taps import Watcher
 from gpu_ewc.torch.fisher.totals import Totals
@@ -37,7 +38,7 @@ class Estimator:
 
     def __init__(self, objective: Objective, parameters: Mapping[str, nn.Parameter]) -> None:
         self._objective, self._parameters = objective, parameters
-        self._watcher = Watcher(parameters)
+        self._watcher = Watcher(parameters, objective.is_in_batch)
         self._proofs: dict[Any, _Proof] = {}
         self._can_split: bool | None = None
         self._checked_one = self._ran_alone = False
@@ -70,8 +71,14 @@ class Estimator:
                 try:
                     self._add(batch, room)
                 except NestedGradientError:  # Taps would hide the second-order terms.
-                    touched, self._watcher = self.touched, Watcher({})
-                    self._watcher.touched = touched
+                    self._watcher = Watcher({}, self._objective.is_in_batch)
+                    self._watcher.touched = set(self._parameters)
+                    self._add(batch, room)
+                except CheckpointError:  # An offloaded tensor comes back as a plain one.
+                    if self.samples or not self._watcher.follows_lookups:
+                        raise
+                    self._watcher = Watcher(self._parameters, self._objective.is_in_batch, False)
+                    self.totals = Totals(self._parameters)
                     self._add(batch, room)
                 if self.samples == most:
                     return
@@ -141,7 +148,9 @@ class Estimator:
         """Use the taps. Returns `slow` and any other parameters that they cannot serve."""
         watcher, samples = self._watcher, len(output)
         tracing = Tracing(watcher, output, graph, slow)
-        # A proof carries over to the same graph with no more rows, and the same coincidences.
+        # Where the samples lay in an earlier batch still holds if the graph is the same and no
+        # axis is longer. Axes of length 1, or of the batch's, could have hidden a second reading,
+        # so the same ones have to have those lengths.
         rows = [n for shape in watcher.shapes for n in shape]
         kind = graph.structure, samples, tuple((n == 1, n == samples) for n in rows)
         proof = self._proofs.get(kind) if graph.steady else None

@@ -54,7 +54,7 @@ def _crosses_samples(node: Any, name: str, samples: int) -> bool:
 
 
 def _keeps_rows(node: Any, name: str, samples: int) -> bool:
-    """For an operation that is in neither of the first two lists, and is not a tapped layer."""
+    """For an operation that is in neither _FIXED nor _BY_ARGUMENTS, and is no tapped layer."""
     if isinstance(node, BackwardCFunction):
         return False
     shape = list(compat.output_shape(node))
@@ -64,7 +64,9 @@ def _keeps_rows(node: Any, name: str, samples: int) -> bool:
     if name in ("Bmm", "Baddbmm") or name.startswith("ScaledDotProduct"):
         return shape[0] % samples == 0  # Each of their matrices is one sample's.
     if name == "Gather":
-        return rows_lead and [0] != compat.saved_axes(node, len(shape)) == [len(shape) - 1]
+        return (
+            rows_lead and len(shape) > 1 and compat.saved_axes(node, len(shape)) == [len(shape) - 1]
+        )
     return name in _MASKING and shape.count(samples) < 2
 
 

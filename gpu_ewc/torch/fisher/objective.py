@@ -30,6 +30,7 @@ class Objective(abc.ABC):
     def __init__(self, model: nn.Module, kind: str, generator: torch.Generator | None) -> None:
         self.model, self._kind, self._generator = model, kind, generator
         self._caches: Caches | None = None
+        self._integers: list[Tensor] = []
 
     def split(self, batch: Any, most: int | None) -> list[Any]:
         """A user's batch as none, one or several. Samples past the first `most` may be left out."""
@@ -56,7 +57,20 @@ class Objective(abc.ABC):
         """Each forward pass starts alike, even if the model keeps a cache or changes its input."""
         self._caches = self._caches or Caches(self.model)
         self._caches.restore()
-        return batches.map_leaves(lambda x: x.clone() if isinstance(x, Tensor) else x, batch)
+        self._integers = []
+        return batches.map_leaves(self._copy, batch)
+
+    def _copy(self, leaf: Any) -> Any:
+        if isinstance(leaf, Tensor):
+            leaf = leaf.clone()
+            if not leaf.is_floating_point() and leaf.layout is torch.strided:
+                self._integers.append(leaf)
+        return leaf
+
+    def is_in_batch(self, ids: Tensor) -> bool:
+        """Whether these integers are a view of the batch that the model is running on."""
+        memory = ids.untyped_storage().data_ptr()
+        return any(x.untyped_storage().data_ptr() == memory for x in self._integers)
 
     @abc.abstractmethod
     def forward(self, batch: Any) -> Tensor: ...

@@ -108,24 +108,22 @@ class Watermark:
             torch.zeros(plain.shape[1], dtype=torch.int64, device="cpu"),
         )
         share = _OF_RAGGED_ROW_IN_16_BITS if self._coarse else _OF_RAGGED_ROW
-        fits = sizes > 0
-        silent = ~fits
+        # Large gradients of several samples may cancel, so a row has to be faint in every pass.
+        fits, faint = sizes > self._floor, sizes <= self._floor
         for digit, marked in enumerate(marks):
             marked = marked.reshape(plain.shape)
+            faint &= _magnitudes(marked) <= self._floor * self._factors.abs().max()
             powers = (_magnitudes(marked) / sizes).log() / math.log(-self._base)
             exponents = powers.nan_to_num(0).round().clamp(0, self._codes - 1).long()
             marked = marked / self._power(exponents)
             marked[:2] = marked[:2].sort(0, descending=True).values
-            fits &= ((marked - plain).abs() <= share * sizes).all(0)
-            silent &= (marked == 0).all(0)
+            fits &= ((marked - plain).abs() <= share * sizes + self._floor).all(0)
             places += exponents * self._codes**digit
         table = torch.full((self._codes**self.depth,), -1, device="cpu")
         weights = self._codes ** torch.arange(self.depth, device="cpu")
         table[weights @ self._exponents] = torch.arange(self._factors.shape[1], device="cpu")
         owners = torch.where(sizes > 0, table[places], -1)
-        # A row that is all rounding error is no use to any sample.
-        noise = (sizes > 0) & (sizes <= self._of_peak * sizes.max() + self._floor)
-        return owners.numpy() if ((fits & (owners >= 0)) | silent | noise).all() else None
+        return owners.numpy() if ((fits & (owners >= 0)) | faint).all() else None
 
 
 def _magnitudes(values: Tensor) -> Tensor:

@@ -4,7 +4,6 @@ Those of computed tensors are, since the chain rule has to take them on to the p
 those of a parameter whose uses overlap in part.
 """
 
-import math
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
 
@@ -14,8 +13,8 @@ from torch.autograd.graph import get_gradient_edge
 
 from gpu_ewc.torch._model import wide
 from gpu_ewc.torch.fisher import terms
-from gpu_ewc.torch.fisher.terms import Term
-from gpu_ewc.torch.fisher.uses import Computed, Part
+from gpu_ewc.torch.fisher.terms import Dense, Lookup, Term
+from gpu_ewc.torch.fisher.uses import Computed, Part, Rows, roots_of
 
 #: Gradients as [samples, elements], by what they are the gradients of.
 _Gradients = dict[str | Computed, Tensor]
@@ -34,13 +33,14 @@ def connected(shares: Sequence[tuple[Part, Term]]) -> list[list[tuple[Part, Term
     return [joined for _, joined in {id(group): group for group in groups.values()}.values()]
 
 
-def gradients(
+def chunks(
     shares: Sequence[tuple[Part, Term]], parameters: Mapping[str, Tensor]
-) -> Iterator[tuple[str, Tensor]]:
-    """Each parameter's name with the gradients of some samples, until all samples have come."""
+) -> Iterator[tuple[Part, list[Term]]]:
+    """Each parameter with the terms of some samples' gradients, until all samples have come."""
     names = {name for part, _ in shares for name in part.names}
-    owners = {*names, *(part.owner for part, _ in shares)}
-    sizes = {x: (parameters[x] if isinstance(x, str) else x).shape.numel() for x in owners}
+    table = _large_table(shares)
+    owners = {*names, *(part.owner for part, _ in shares)} - {table and table.owner}
+    sizes = {x: (parameters[x] if isinstance(x, str) else x).shape.numel() for x in owners if x}
     dtype = max((wide(parameters[name]) for name in names), key=lambda dtype: dtype.itemsize)
     count, step = len(shares[0][1][0]), max(1, _BUDGET // max(1, sum(sizes.values())))
 
@@ -51,16 +51,40 @@ def gradients(
 
     for start in range(0, count, step):
         found: _Gradients = {}
-        samples = None if step >= count else slice(start, start + step)
+        samples, rows = slice(start, start + step), list[Term]()
         for part, term in shares:
-            add(part, terms.whole(term, samples, part.shape, dtype))
+            if part == table and isinstance(term, Lookup):
+                rows.append(Lookup(term.ids[samples], term.deltas[samples]))
+            else:
+                add(part, terms.whole(term, None if step >= count else samples, part.shape, dtype))
         computed = {x: found.pop(x) for x in list(found) if isinstance(x, Computed)}
         for root, values in _pulled_back(computed, parameters) if computed else ():
             if isinstance(root, str):
                 add(Part(root, 0, parameters[root].shape), values.to(dtype))
+            elif root.rows and table:
+                rows.append(_looked_up(root.rows, values.to(dtype)))
             elif root.rows:
-                add(root.rows.table, _in_table(root, values.to(dtype)))
-        yield from found.items()  # type: ignore[misc]
+                add(root.rows.table, _in_table(root.rows, values.to(dtype)))
+        if table and rows:
+            yield table, rows
+        for name, values in found.items():
+            yield Part(name, 0, (sizes[name],)), [Dense(values[:, None])]
+
+
+def _large_table(shares: Sequence[tuple[Part, Term]]) -> Part | None:
+    """The one table that all these come from, if it has more rows than a sample looks up."""
+    tables, count = set(), 0
+    for part, term in shares:
+        for root in roots_of(part.owner):
+            if isinstance(root, Computed) and root.rows:
+                tables.add(root.rows.table)
+                count += root.rows.ids.numel()
+            elif isinstance(part.owner, str) and isinstance(term, Lookup):
+                tables.add(part)
+            else:
+                return None
+    table = tables.pop()
+    return table if not tables and count < table.shape[0] else None
 
 
 def _pulled_back(
@@ -86,13 +110,17 @@ def _pulled_back(
     return [(roots[k], values) for k, values in results.items()]
 
 
-def _in_table(looked_up: Computed, values: Tensor) -> Tensor:
-    """From the gradients of a lookup's result, those of its table."""
-    assert looked_up.rows
-    (table, ids, padding), samples = looked_up.rows, len(values)
-    by_id = values.view(samples, ids.numel(), -1).transpose(0, 1).flatten(1)
-    sums = values.new_zeros(table.shape[0], samples * math.prod(table.shape[1:]))
-    terms.add_rows(sums, ids.flatten().long(), by_id)
-    if padding is not None:
-        sums[padding] = 0
-    return sums.view(len(sums), samples, -1).transpose(0, 1).flatten(1)
+def _looked_up(rows: Rows, values: Tensor) -> Lookup:
+    """From the gradients of a lookup's result, the term of its table."""
+    ids = rows.ids.flatten().long().expand(len(values), -1)
+    deltas = values.view(*ids.shape, -1)
+    padding = rows.padding
+    return Lookup(ids, deltas if padding is None else deltas * (ids != padding)[..., None])
+
+
+def _in_table(rows: Rows, values: Tensor) -> Tensor:
+    """The same as whole gradients of the table, which is faster for a small one."""
+    ids, deltas = _looked_up(rows, values)
+    sums = values.new_zeros(rows.table.shape[0], deltas[:, 0].numel())
+    terms.add_rows(sums, ids[0], deltas.transpose(0, 1).flatten(1))
+    return sums.view(len(sums), len(ids), -1).transpose(0, 1).flatten(1)

@@ -124,6 +124,6 @@ class Squaring:
         terms = [(x.part, x.term()) for x in self._whole if not slow.issuperset(x.part.names)]
         self._whole, self._seen = [], Counter()
         for group in pullback.connected(terms):
-            for name, gradients in pullback.gradients(group, self._parameters):
-                if name not in slow:
-                    self._totals.add_samples(name, gradients)
+            for part, summands in pullback.chunks(group, self._parameters):
+                if part.owner not in slow:
+                    self._totals.add(part, summands)

@@ -16,8 +16,7 @@ from torch import Tensor, nn
 
 from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch.fisher.rules import COMPOSITES, RULES, broadcast
-from gpu_ewc.torch.fisher.rules.recurrent import NestedGradientError
-from gpu_ewc.torch.fisher.rules.site import Maker, Site
+from gpu_ewc.torch.fisher.rules.site import Maker, NestedGradientError, Site
 from gpu_ewc.torch.fisher.uses import Part, Rows, Use, same_elements
 
 _READS_VALUES = {
@@ -27,6 +26,8 @@ _READS_VALUES = {
 _READS_LAYOUT = {Tensor.size, Tensor.dim} | {
     getattr(Tensor, name).__get__ for name in ("shape", "ndim", "dtype", "device", "requires_grad")
 }
+_CASTS = {Tensor.to, Tensor.type_as}
+_CHANGES_GRADIENT = {Tensor.register_hook, Tensor.detach_}
 #: The graph of a computed tensor is run for each sample, so checkpointing must not discard it.
 _KEEP_SAVED = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
@@ -75,7 +76,13 @@ class Watcher:
     What is computed from them alone gets one too, until it meets the samples.
     """
 
-    def __init__(self, parameters: Mapping[str, nn.Parameter]) -> None:
+    def __init__(
+        self,
+        parameters: Mapping[str, nn.Parameter],
+        is_in_batch: Callable[[Tensor], bool],
+        follows_lookups: bool = True,
+    ) -> None:
+        self._is_in_batch, self.follows_lookups = is_in_batch, follows_lookups
         self._parameters = {n: p for n, p in parameters.items() if type(p) is nn.Parameter}
         self._uses = {id(p): Use(Part(name, 0, p.shape)) for name, p in self._parameters.items()}
         #: Every tap depends on this, so asking for its gradient runs them all.
@@ -95,6 +102,8 @@ class Watcher:
         #: Parameters whose taps have had rows that are no one sample's. What they make with
         #: constants is taken to be common to all samples from then on, and is tapped further on.
         self.common: set[str] = set()
+        #: Embeddings that were wrongly taken to be common to all samples.
+        self.not_common: set[str] = set()
         self.calls = 0
         self._marked: list[weakref.ref[Tensor]] = []
 
@@ -145,7 +154,12 @@ class Watcher:
 
     def _call(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
         self.calls += 1
-        given = (x for arg in (*args, *kwargs.values()) for x in _items(arg))
+        if function is torch.autograd.grad and self.listener is None:
+            raise NestedGradientError
+        if function in _CHANGES_GRADIENT and type(args[0]) is self._tensor_class:
+            vars(args[0]).pop("stands_for", None)
+        operands = args[:1] if function in _CASTS else (*args, *kwargs.values())
+        given = (x for arg in operands for x in _items(arg))
         tensors = [(x, self._watched(x)) for x in given if isinstance(x, Tensor)]
         uses = [use for _, use in tensors if use]
         names = {name for use in uses for name in use.part.names}
@@ -159,8 +173,11 @@ class Watcher:
             if (output := self._by_rule(function, args, kwargs)) is not None:
                 return output
             if expanded := self._expanded(function, args, kwargs):
-                args, kwargs = _replaced(args, kwargs, expanded)
-                return self._call(function, args, kwargs)
+                result = self._call(function, *_replaced(args, kwargs, expanded))
+                dtype = broadcast.result_dtype([x for x, _ in tensors])
+                widened = any(not x.ndim and id(x) in expanded for x, _ in tensors)
+                casts = widened and dtype and function not in broadcast.EXPANDING
+                return result.to(dtype) if casts and isinstance(result, Tensor) else result
         follows = alone and torch.is_grad_enabled()
         with _KEEP_SAVED if follows else contextlib.nullcontext():
             result = function(*args, **kwargs)
@@ -206,7 +223,10 @@ class Watcher:
         output = self._tap(function(*args, **kwargs), site, parts)
         if site.rule == "embedding" and output.grad_fn and isinstance(parts[0].owner, str):
             assert site.saved is not None
-            self._mark(output, Use.looked_up(output, Rows(parts[0], site.saved, site.padding)))
+            ids = site.saved
+            is_data = self._is_in_batch(ids) and (ids.ndim < 2 or len(ids) > 1)
+            if self.follows_lookups and not is_data and parts[0].owner not in self.not_common:
+                self._mark(output, Use.looked_up(output, Rows(parts[0], ids, site.padding)))
         return output
 
     def _expanded(self, function: Any, args: Any, kwargs: dict[str, Any]) -> dict[int, Tensor]:
@@ -215,6 +235,8 @@ class Watcher:
         try:
             operands, shape = broadcast.OPERANDS[function](*args, **kwargs)
         except (KeyError, TypeError):
+            return expanded
+        if any(x.layout is not torch.strided or x.is_nested for x in operands):
             return expanded
         others = [x for x in (*args, *kwargs.values()) if isinstance(x, Tensor) and x.requires_grad]
         has_samples = function in broadcast.EXPANDING or not all(
@@ -227,14 +249,13 @@ class Watcher:
             grows = weight.numel() < math.prod(shape)
             if use.pure:
                 wanted = grows or has_samples
-            else:  # It may hold the samples itself, but hardly if it is repeated along their axis.
-                known = self.common.issuperset(use.part.names)
-                added = function in broadcast.ADDING and bool(use.rows)
-                wanted = grows and (known or added or (axes[:1] == [0] and shape[0] > 1))
+            elif self.common.issuperset(use.part.names):
+                wanted = grows
+            else:
+                wanted = broadcast.seems_common(function, use, weight, shape)
             if wanted and id(weight) not in expanded:
                 site, use = broadcast.expansion(use, weight, shape, axes)
-                copies = weight.detach().to(broadcast.dtype_beside(weight, operands)).expand(shape)
-                expanded[id(weight)] = self._tap(copies, site, [use.part])
+                expanded[id(weight)] = self._tap(weight.detach().expand(shape), site, [use.part])
         return expanded
 
     def _tap(self, output: Tensor, site: Site, parts: list[Part]) -> Tensor:

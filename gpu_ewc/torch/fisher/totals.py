@@ -60,9 +60,6 @@ class Totals:
         """The term has the positions of one sample after those of another."""
         self.add(part, [terms.Runs.of(term, lengths, self._of(part).dtype)])
 
-    def add_samples(self, name: str, gradients: Tensor) -> None:
-        terms.add_samples(self.sums[name], gradients)
-
     def add_one_sample(self, gradients: Mapping[str, Tensor]) -> None:
         totals = [self.sums[name] for name in gradients]
         dense = [x.to_dense() if x.is_sparse else x for x in gradients.values()]

@@ -111,7 +111,8 @@ class Tracing:
             self._ragged[key] = Ragged(tapped.rows, owners, samples, self._output.is_cpu)
             return
         if traceable or self._graph.steady:
-            self.shared.update(tapped.names)
+            guessed = any(part.is_looked_up for part, _ in tapped.makers)
+            (self._watcher.not_common if guessed else self.shared).update(tapped.names)
         self.slow.update(tapped.names)
 
     def _arrangement(self, key: Key, tapped: Tapped, delta: Tensor) -> Arrangement | None:

@@ -30,6 +30,11 @@ class Part(NamedTuple):
         """The parameters that its gradient reaches."""
         return (self.owner,) if isinstance(self.owner, str) else self.owner.names
 
+    @property
+    def is_looked_up(self) -> bool:
+        """Whether it stems from an embedding, and so may hold the samples."""
+        return any(isinstance(root, Computed) for root in roots_of(self.owner))
+
     def at(self, index: int) -> "Part":
         """The part at this index of the first axis."""
         return Part(self.owner, self.start + index * math.prod(self.shape[1:]), self.shape[1:])

@@ -29,7 +29,7 @@ RULES: dict[Any, Callable[..., Site | None]] = {
         layers.transposed_convolution,
     ),
     functional.embedding: layers.embedding,
-    Tensor.__getitem__: layers.index,
+    Tensor.__getitem__: layers.indexing,
     **dict.fromkeys((torch.index_select, Tensor.index_select), layers.index_select),
     functional.layer_norm: normalisation.layer_norm,
     functional.rms_norm: normalisation.rms_norm,

@@ -4,6 +4,8 @@ The weight is expanded before the call. Autograd then gives the gradient of each
 the function does with it.
 """
 
+import functools
+import math
 from collections.abc import Callable, Sequence
 from typing import Any
 
@@ -58,7 +60,7 @@ def _expand_as(input: Tensor, other: Tensor) -> Operands:
 
 _NAMES = """
     add sub subtract mul multiply div divide true_divide pow maximum minimum where lerp addcmul
-    addcdiv clamp masked_fill broadcast_tensors __rsub__ __rdiv__ __pow__ __rpow__
+    addcdiv clamp broadcast_tensors __rsub__ __rdiv__ __pow__ __rpow__
 """.split()  # noqa: SIM905
 OPERANDS: dict[Any, Callable[..., Operands]] = {
     functional.scaled_dot_product_attention: _attention,
@@ -68,13 +70,14 @@ OPERANDS |= {getattr(x, n): _elementwise for n in _NAMES for x in (Tensor, torch
 OPERANDS |= {getattr(Tensor, f"{n}_"): _in_place for n in ("add", "sub", "mul", "div", "addcmul")}
 OPERANDS |= dict.fromkeys((torch.baddbmm, Tensor.baddbmm), _baddbmm)
 OPERANDS |= dict.fromkeys((Tensor.expand, Tensor.broadcast_to, torch.broadcast_to), _expand)
-ADDING = {torch.add, Tensor.add, Tensor.add_}
+_ADDING = {torch.add, Tensor.add, Tensor.add_}
 #: These may have a weight as their only tensor, and still take it to the samples.
 EXPANDING = {Tensor.expand, Tensor.broadcast_to, torch.broadcast_to, Tensor.expand_as}
 
 
-def repeat(input: Tensor, *repeats: Any) -> Any:
+def repeat(input: Tensor, *repeats: Any, **named: Any) -> Any:
     """`repeat` as `expand`, if it repeats only axes of length 1, as for a class token."""
+    repeats = repeats or tuple(named.values())
     counts = repeats[0] if len(repeats) == 1 and isinstance(repeats[0], Sequence) else repeats
     sizes = [1] * (len(counts) - input.ndim) + list(input.shape)
     if len(sizes) != len(counts) or any(1 not in pair for pair in zip(sizes, counts)):
@@ -83,10 +86,25 @@ def repeat(input: Tensor, *repeats: Any) -> Any:
     return expanded.clone(memory_format=torch.contiguous_format)
 
 
-def dtype_beside(weight: Tensor, operands: Sequence[Tensor]) -> torch.dtype:
-    """A single number takes the dtype of an array of floats, which it would not once expanded."""
-    floats = (x.dtype for x in operands if x.ndim and x.is_floating_point())
-    return weight.dtype if weight.ndim else next(floats, weight.dtype)
+def result_dtype(tensors: Sequence[Tensor]) -> torch.dtype | None:
+    """That of the arrays of floats. A single number does not widen it, as it does once expanded."""
+    floats = [x.dtype for x in tensors if x.ndim and x.is_floating_point()]
+    return functools.reduce(torch.promote_types, floats) if floats else None
+
+
+def _keeps_width(weight: Tensor, shape: Sequence[int]) -> bool:
+    return bool(weight.ndim) and weight.shape[-1] == shape[-1]
+
+
+def seems_common(function: Any, use: Use, weight: Tensor, shape: Sequence[int]) -> bool:
+    """Whether a tensor that might hold the samples is more likely the same for all of them.
+
+    T5's position bias is, as it is repeated along the first axis. Embeddings that are added to
+    several rows, as positions are, can be served there either way.
+    """
+    if function in _ADDING and use.rows and _keeps_width(weight, shape):
+        return weight.numel() < math.prod(shape)
+    return bool(shape) and shape[0] > 1 and (weight.ndim < len(shape) or len(weight) == 1)
 
 
 def repeated_axes(weight: Tensor, shape: Sequence[int]) -> list[int] | None:
@@ -101,7 +119,7 @@ def expansion(use: Use, weight: Tensor, shape: Sequence[int], axes: list[int]) -
     """The site of `weight.expand(shape)`, and what it serves."""
     if use.transposed:
         use = Use.computed(weight, [use.part], use.pure)
-    if (rows := use.rows) and weight.shape[-1] == shape[-1]:
+    if (rows := use.rows) and _keeps_width(weight, shape):
         make = layers.rows_of(rows.table.shape, rows.padding)
         return Site("embedding", [(weight, make)], rows.ids, all_but(1)), Use(rows.table)
     return Site("elementwise", [(weight, summed)], None, lambda _: axes), use

@@ -54,6 +54,9 @@ def addmm(watched: Watched, input: Any, mat1: Any, mat2: Any) -> Site | None:
 
 
 def mm(watched: Watched, input: Any, mat2: Any) -> Site | None:
+    use = watched(mat2)
+    if use and use.part.is_looked_up and not input.requires_grad:
+        return None  # A graph's adjacency matrix, times its nodes' embeddings
     return _product(watched, input, mat2, None, 1)
 
 
@@ -172,7 +175,7 @@ def embedding(
     return _lookup(weight, input, None if padding_idx is None else padding_idx % len(weight))
 
 
-def index(watched: Watched, table: Any, ids: Any) -> Site | None:
+def indexing(watched: Watched, table: Any, ids: Any) -> Site | None:
     use = watched(table)
     if not (use and use.pure and not use.transposed and isinstance(ids, Tensor) and ids.ndim):
         return None
@@ -181,5 +184,5 @@ def index(watched: Watched, table: Any, ids: Any) -> Site | None:
     return _lookup(table, ids.to(table.device) % len(table))
 
 
-def index_select(watched: Watched, input: Tensor, dim: int, ids: Tensor) -> Site | None:
-    return index(watched, input, ids) if dim == 0 else None
+def index_select(watched: Watched, input: Tensor, dim: int, index: Tensor) -> Site | None:
+    return indexing(watched, input, index) if dim == 0 else None

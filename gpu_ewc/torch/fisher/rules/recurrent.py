@@ -16,10 +16,7 @@ from torch.nn import functional
 
 from gpu_ewc._compat.torch import no_autocast
 from gpu_ewc.torch._model import wide
-
-
-class NestedGradientError(RuntimeError):
-    """The forward pass takes a gradient of its own."""
+from gpu_ewc.torch.fisher.rules.site import NestedGradientError
 
 
 class _Steps(NamedTuple):
@@ -218,14 +215,15 @@ def _direction(
 
 def _layers(function: Any, x: Tensor, *args: Any) -> Any:
     """What `nn.RNN`, `nn.GRU` and `nn.LSTM` call, on a padded or a packed batch."""
+    # A packed batch has the sizes of its steps as a first argument, and a padded one has
+    # `batch_first` as a last.
     packed = isinstance(args[2], Sequence)
-    sizes, (initial, params, has_biases, layers, dropout, train, both, *more) = (
-        args[:packed],
-        args[packed:],
+    sizes, shared, batch_first = (
+        (args[:1], args[1:], False) if packed else ((), args[:-1], args[-1])
     )
+    initial, params, has_biases, layers, dropout, train, both = shared
     if (dropout and train) or not x.numel() or x.is_complex():
         return NotImplemented
-    batch_first = bool(more and more[0])
     x = x.transpose(0, 1).contiguous() if batch_first else x
     counts = sizes[0].tolist() if packed else [x.shape[1]] * len(x)
     initial = list(initial) if function is torch.lstm else [initial]
@@ -236,8 +234,11 @@ def _layers(function: Any, x: Tensor, *args: Any) -> Any:
         weights = [w.detach() for w in params[first * each : (first + sides) * each]]
         with torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "RNN module weights are not part")
-            options = weights, has_biases, 1, 0.0, False, both, *[False] * (not packed)
-            states, *last = function(x, *sizes, start if len(start) > 1 else start[0], *options)
+            given = x.detach(), *sizes, start if len(start) > 1 else start[0], weights
+            options = has_biases, 1, 0.0, False, both
+            states, *last = (
+                function(*given, *options) if packed else function(*given, *options, False)
+            )
         outputs = []
         for side, part in enumerate(states.chunk(sides, -1)):
             k, results = first + side, [part, *(state[side] for state in last)]

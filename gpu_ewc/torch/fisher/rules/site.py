@@ -18,6 +18,10 @@ Maker = Callable[[Tensor, Any, Arrange], Term]
 RowAxes = Callable[[int], Sequence[int]]
 
 
+class NestedGradientError(RuntimeError):
+    """The forward pass takes a gradient of its own."""
+
+
 class Site(NamedTuple):
     rule: str
     weights: list[tuple[Tensor, Maker]]
