@@ -2,6 +2,7 @@
 
 from typing import Any, TypeVar
 
+import torch
 from torch import nn
 from torch.optim import Optimizer
 
@@ -39,7 +40,8 @@ class OnModel(WithStrength[State]):
         Parameters
         ----------
         optimizer : torch.optim.Optimizer
-            Or Accelerate's or Fabric's wrapper around one.
+            Or Accelerate's or Fabric's wrapper around one. An optimizer that it holds on the
+            same `param_groups`, as SAM does, is attached too.
         proximal : bool, optional
             Whether SGD gets (g + λF(θ − θ*)) / (1 + lr·λF), which has the same minimum and is
             stable for every λ. It does by default.
@@ -74,7 +76,10 @@ class OnModel(WithStrength[State]):
         RuntimeError
             If a gradient may or may not hold the penalty's already.
         """
-        self.internals.add_gradient()
+        if torch.compiler.is_compiling():
+            torch.compiler.disable(self.internals.add_gradient)()
+        else:
+            self.internals.add_gradient()
 
     def report(self) -> LayerReport:
         """What the penalty is doing.

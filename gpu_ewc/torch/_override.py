@@ -1,4 +1,4 @@
-"""Standing in for one method of one object, in a way that its copies do not inherit."""
+"""Standing in for one method of one object, in a way that its deep copies do not inherit."""
 
 import functools
 import inspect
@@ -8,7 +8,11 @@ from typing import Any, ClassVar, Self
 
 
 class Override:
-    """A subclass is called in place of the method NAME."""
+    """A subclass is called in place of the method NAME.
+
+    A deep copy or a pickle of the object gets the plain method. A shallow copy shares the override,
+    which acts on the original and works only while that is alive.
+    """
 
     NAME: ClassVar[str]
 
@@ -26,7 +30,11 @@ class Override:
 
     @property
     def plain(self) -> Callable[..., Any]:
-        target = self.target()
+        if (target := self.target()) is None and not self._earlier:
+            raise ReferenceError(
+                f"This is a shallow copy, whose {self.NAME}() belongs to an original that has been "
+                "freed. Keep the original, or use copy.deepcopy."
+            )
         return self._earlier or functools.partial(getattr(type(target), self.NAME), target)
 
     def remove(self) -> None:

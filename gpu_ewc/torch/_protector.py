@@ -15,7 +15,14 @@ from gpu_ewc._interrupts import completely
 from gpu_ewc.torch import _distributed, _model, _tracking
 from gpu_ewc.torch._statistics import Statistics
 from gpu_ewc.torch._step import apply
-from gpu_ewc.torch._step.guard import Attachment, Guard, Link, innermost, optimizers_of
+from gpu_ewc.torch._step.guard import (
+    Attachment,
+    Guard,
+    Link,
+    innermost,
+    optimizers_of,
+    with_inner_ones,
+)
 from gpu_ewc.torch._step.hooks import parameters_of
 from gpu_ewc.torch._step.ledger import Ledger, Source
 from gpu_ewc.torch._step.terms import Group, Step, Terms, groups_of
@@ -124,6 +131,10 @@ class Protector(abc.ABC):
 
     # ---- The optimizers
 
+    def begin_step(self, optimizer: Optimizer, shared: bool) -> None:
+        self.statistics.finish_release()
+        self.ledger.begin_step(optimizer, shared)
+
     def require_parameters_in(self, optimizer: Optimizer) -> None:
         def lacks(view: View) -> bool:
             return view.everything.isdisjoint(parameters_of(optimizer))
@@ -145,24 +156,28 @@ class Protector(abc.ABC):
             raise TypeError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}.")
         if isinstance(optimizer, torch.optim.SparseAdam):
             raise TypeError("SparseAdam takes only sparse gradients, but the penalty's is dense.")
-        is_sgd = isinstance(optimizer, torch.optim.SGD)
-        proximal = is_sgd if proximal is None else _settings.flag("proximal", proximal)
-        if proximal and not is_sgd:
+        if proximal is not None:
+            proximal = _settings.flag("proximal", proximal)
+        if proximal and not isinstance(optimizer, torch.optim.SGD):
             raise ValueError(f"proximal=True needs SGD, not {type(optimizer).__name__}.")
         self.require_parameters_in(optimizer)
-        guard = Guard.on(optimizer)
+        guard, *inner = map(Guard.on, with_inner_ones(optimizer))
         existing = guard.link_of(self)
         if existing and existing.fused:
-            return Attachment(guard, existing)
+            return Attachment([(guard, existing)])
         if existing and id(self) in guard.handled:
             raise RuntimeError("This optimizer is attached already. Call remove() on its handle.")
-        links = self._links_beside(guard)
+        guards = [guard, *(each for each in inner if not each.link_of(self))]
+        beside, links = list(map(self._links_beside, guards)), []
         self.terms()
-        guard.links[:] = [*links, link := Link(self, proximal, fused)]
-        if self.ledger.entries:
+        for each, others in zip(guards, beside):
+            damps = proximal is not False and isinstance(each.optimizer(), torch.optim.SGD)
+            each.links[:] = [*others, link := Link(self, damps, fused)]
+            links.append((each, link))
+        if self.ledger.settle():
             self.watch(optimizers_of(self))
             self.ledger.trust(map(id, parameters_of(optimizer)))
-        return Attachment(guard, link)
+        return Attachment(links)
 
     def _links_beside(self, guard: Guard) -> list[Link]:
         """Those of an optimizer's links that stay when this penalty joins them."""
@@ -216,11 +231,9 @@ class Protector(abc.ABC):
         self.watch(optimizers_of(self))
         self.ledger.note_returned([p for p in returned if id(p) in attached])
         for parameter in () if self.ledger.is_empty else params:
-            entry = self.ledger.entries.get(id(parameter))
+            entry = self.ledger.settle().get(id(parameter))
             # With nothing attached, accumulating loss + penalty over batches is the user's own sum.
-            if entry and (
-                entry.spenders or (entry.source is Source.BACKWARD and not entry.watched)
-            ):
+            if entry and (entry.used_by or (entry.source is Source.BACKWARD and not entry.watched)):
                 continue
             if not (entry := self.ledger.holding(parameter, name := names[id(parameter)])):
                 continue

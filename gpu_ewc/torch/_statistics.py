@@ -5,7 +5,7 @@ A held layer is kept in eval mode. torch.compile notices that, where it would mi
 
 import warnings
 import weakref
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -13,9 +13,12 @@ from torch import Tensor, nn
 
 from gpu_ewc._arrays.buffers import Buffers
 from gpu_ewc._checkpoint.schema import Section
+from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch._model import on_host
 from gpu_ewc.torch._override import Override
 from gpu_ewc.torch._tracking import Slot, View
+
+_NORMS = compat.BatchNorm, nn.InstanceNorm1d, nn.InstanceNorm2d, nn.InstanceNorm3d
 
 
 class _StaysInEval(Override):
@@ -23,28 +26,36 @@ class _StaysInEval(Override):
 
     def __init__(self, layer: nn.Module) -> None:
         super().__init__(layer)
-        #: The models that hold the layer, by the ids of their `Statistics`.
-        self.holders: dict[int, weakref.ref[nn.Module]] = {}
-        self._asked, self._follows = layer.training, False
+        #: The ids of the `Statistics` that hold the layer.
+        self.holders: set[int] = set()
+        self.model = weakref.ref(layer)
+        self._asked = layer.training
+        #: The mode that was last asked for while the model was in train mode.
+        self.trains = True
 
     def __call__(self, mode: bool = True) -> nn.Module:
         self.plain(mode)
-        self.hold()
+        if self.holders:
+            self.hold()
+        elif self._model_trains():
+            self.remove()
+        else:
+            self._asked = mode
         return self.target()  # type: ignore[return-value]
 
-    def _model(self) -> nn.Module | None:
-        return next((model() for model in self.holders.values()), None)
+    def _model_trains(self) -> bool:
+        return getattr(self.model(), "training", False)
 
     def hold(self) -> None:
         layer: Any = self.target()
         self._asked, layer.training = layer.training, False
-        self._follows = getattr(self._model(), "training", None) == self._asked
+        if self._model_trains():
+            self.trains = self._asked
 
     @property
     def wanted(self) -> bool:
         """The mode that the layer would be in. Lightning sets modes without calling `train`."""
-        model = self._model()
-        return model.training if self._follows and model is not None else self._asked
+        return self.trains if self._model_trains() else self._asked
 
 
 class _KeepsStatistics(Override):
@@ -60,27 +71,42 @@ class _KeepsStatistics(Override):
 
 def _hold(model: nn.Module, layer: nn.Module, holder: int) -> None:
     stays = _StaysInEval.on(layer)
-    is_free, stays.holders[holder] = not stays.holders, weakref.ref(model)
-    if is_free:
+    if not stays.holders:
+        stays.model = weakref.ref(model)
+    if layer.training or not stays.holders:
         stays.hold()
+    stays.holders.add(holder)
     if hasattr(layer, _KeepsStatistics.NAME):
         _KeepsStatistics.on(layer)
 
 
-def _release(slots: Mapping[str, Slot], holder: int) -> None:
-    for layer in {slot.module for slot in slots.values()}:
-        stays = _StaysInEval.on(layer)
-        if stays.holders.keys() - {holder}:
-            stays.holders.pop(holder, None)
+def _release(layers: Iterable[nn.Module], holder: int, for_good: bool = True) -> None:
+    """Unless it is `for_good`, a layer goes on noting its mode, though it is free."""
+    for layer in list(layers):
+        if not isinstance(stays := vars(layer).get(_StaysInEval.NAME), _StaysInEval):
+            continue
+        stays.holders.discard(holder)
+        if stays.holders:
             continue
         layer.training = stays.wanted
-        stays.remove()
+        if for_good:
+            stays.remove()
         if hasattr(layer, _KeepsStatistics.NAME):
             _KeepsStatistics.on(layer).remove()
 
 
+def _holdable(view: View) -> dict[str, Slot]:
+    """The mode of any other module with statistics may govern more than those, such as dropout."""
+    slots = view.statistics.items()
+    return {n: x for n, x in slots if isinstance(x.module, _NORMS) or not [*x.module.children()]}
+
+
+def _fits(slot: Slot, like: Tensor) -> bool:
+    return getattr(*slot).ndim == like.ndim and _corner(slot, like).shape == like.shape
+
+
 def _corner(slot: Slot, like: Tensor) -> Tensor:
-    return getattr(slot.module, slot.key).data[: len(like)]  # type: ignore[no-any-return]
+    return getattr(*slot).data[tuple(map(slice, like.shape))]  # type: ignore[no-any-return]
 
 
 def capture(view: View, matters: Callable[[str], bool | None]) -> dict[str, Tensor]:
@@ -89,15 +115,16 @@ def capture(view: View, matters: Callable[[str], bool | None]) -> dict[str, Tens
     `matters(name)` says whether a parameter has any Fisher, or None if it is not protected. A layer
     with no protected parameter is covered once it has seen data.
     """
-    values = {name: getattr(*slot).detach() for name, slot in view.statistics.items()}
+    slots = _holdable(view)
+    values = {name: getattr(*slot).detach() for name, slot in slots.items()}
     initial = {"running_mean": 0, "running_var": 1}
-    moved = on_host([(values[n] != initial[x.key]).any() for n, x in view.statistics.items()])
-    covered = {slot.module for slot, flag in zip(view.statistics.values(), moved) if flag}
-    for layer in {slot.module for slot in view.statistics.values()}:
+    moved = on_host([(values[n] != initial[x.key]).any() for n, x in slots.items()])
+    covered = {slot.module for slot, flag in zip(slots.values(), moved) if flag}
+    for layer in {slot.module for slot in slots.values()}:
         names = (view.names.get(id(p), "") for p in layer.parameters(recurse=False))
         if verdicts := [x for x in map(matters, names) if x is not None]:
             (covered.add if any(verdicts) else covered.discard)(layer)
-    return {n: values[n].clone() for n, slot in view.statistics.items() if slot.module in covered}
+    return {n: values[n].clone() for n, slot in slots.items() if slot.module in covered}
 
 
 def as_section(values: Mapping[str, Tensor]) -> Buffers | None:
@@ -127,7 +154,11 @@ class Statistics:
         self._values: dict[str, Tensor] = {}
         self._held: dict[str, Slot] = {}
         self._model: nn.Module | None = None
-        weakref.finalize(self, _release, self._held, id(self))
+        # The held layers, and those that were let go while the model was in eval mode. They may
+        # lead back to this object, so the finalizer must not keep them alive.
+        self._layers: weakref.WeakSet[nn.Module] = weakref.WeakSet()
+        self._released_in_eval: set[nn.Module] = set()
+        weakref.finalize(self, _release, self._layers, id(self))
 
     def __getstate__(self) -> tuple[Any, ...]:
         wanted = {x.module: _StaysInEval.on(x.module).wanted for x in self._held.values()}
@@ -141,9 +172,18 @@ class Statistics:
             if not _StaysInEval.on(layer).holders:
                 layer.training = mode
             _hold(state[0], layer, id(self))
+            self._layers.add(layer)
+
+    def finish_release(self) -> None:
+        """Lightning puts eval mode back on a layer that was let go during its validation."""
+        if self._released_in_eval and self._model is not None and self._model.training:
+            _release(self._released_in_eval, id(self))
+            self._layers -= self._released_in_eval
+            self._released_in_eval = set()
 
     def enforce(self) -> None:
         """Undo the training of a layer whose `training` flag has been set by hand."""
+        self.finish_release()
         for name, slot in [item for item in self._held.items() if item[1].module.training]:
             _corner(slot, self._values[name]).copy_(self._values[name])
             if slot.module.training:
@@ -161,12 +201,15 @@ class Statistics:
 
     def set(self, model: nn.Module, view: View, values: Mapping[str, Tensor], hold: bool) -> None:
         """Take on these values and, with `hold`, make the model's layers use and keep them."""
-        slots = {n: view.statistics[n] for n in values if n in view.statistics}
-        slots = {n: slot for n, slot in slots.items() if len(getattr(*slot)) >= len(values[n])}
-        _release(self._held, id(self))
-        self._held.clear()
+        slots = {n: x for n, x in _holdable(view).items() if n in values and _fits(x, values[n])}
         self._model, self._values = model, {name: values[name] for name in slots}
-        for name, slot in slots.items() if hold else ():
+        self._held = slots if hold else {}
+        layers = {slot.module for slot in self._held.values()}
+        released = {*self._layers} - layers
+        _release(released, id(self), for_good=model.training)
+        self._released_in_eval = set[nn.Module]() if model.training else released
+        self._layers.clear()
+        self._layers.update(layers | self._released_in_eval)
+        for name, slot in self._held.items():
             _corner(slot, values[name]).copy_(values[name])
-            self._held[name] = slot
             _hold(model, slot.module, id(self))

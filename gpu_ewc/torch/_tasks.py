@@ -210,6 +210,8 @@ class _Differentiable(torch.autograd.Function):
     @staticmethod
     @torch.autograd.function.once_differentiable
     def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
+        if torch.compiler.is_compiling():
+            return torch.compiler.disable(_Differentiable.backward)(ctx, factor)  # type: ignore[no-any-return]
         _ = ctx.saved_tensors  # which raises if a parameter has changed since the forward pass
         owner, curvature, strength, inputs = ctx.details
         needed, leaves = ctx.needs_input_grad[2:], ctx.next_functions[-len(inputs) :]

@@ -1,7 +1,9 @@
 """Normalisation layers use and keep their consolidated statistics."""
 
 import copy
+import gc
 import pickle
+import weakref
 
 import pytest
 import torch
@@ -99,20 +101,22 @@ def test_update_bn_leaves_them():
     torch.testing.assert_close(model[0].running_mean, NEW.mean((0, 2)))
 
 
-def test_modes_that_are_put_back_by_hand_as_lightning_does():
-    def validate(then=lambda: None):
-        modes = {module: module.training for module in model.modules()}
-        model.eval(), then()
-        for module, mode in modes.items():
-            module.training = mode
+def validate(model, then=lambda: None):
+    """As Lightning does, which puts the modes back without calling `train`."""
+    modes = {module: module.training for module in model.modules()}
+    model.eval(), then()
+    for module, mode in modes.items():
+        module.training = mode
 
+
+def test_modes_that_are_put_back_by_hand_as_lightning_does():
     ewc = EWC(model := network(), 1.0)
     anchored = model[0].running_mean.clone()
-    validate(lambda: ewc.consolidate([OLD]))
+    validate(model, lambda: ewc.consolidate([OLD]))
     ewc.attach(optimizer := optim.SGD(model.parameters(), 0.0))
     step(optimizer, model(NEW).sum())
     assert not model[0].training and torch.equal(model[0].running_mean, anchored)
-    validate(), model[1].eval(), ewc.reset()
+    validate(model), model[1].eval(), ewc.reset()
     assert model[0].training and not model[1].training
 
 
@@ -169,3 +173,57 @@ def test_a_drift_goes_back_to_the_statistics_from_before_the_change(tmp_path):
         assert is_held(each.model)
         torch.testing.assert_close(each.model[0].running_mean, OLD.mean((0, 2)), atol=0.01, rtol=0)
     assert signals.count(DriftSignal.DRIFT) == 2
+
+
+@pytest.mark.parametrize("during", [False, True])
+def test_a_release_keeps_a_frozen_layer_frozen_and_frees_the_others(during):
+    (model := network())[1].eval()
+    _, ewc = consolidated(model)
+    ewc.attach(optimizer := optim.SGD(model.parameters(), 0.0))
+    validate(model, lambda: ewc.consolidate([OLD]))
+    validate(model, ewc.reset) if during else ewc.reset()
+    step(optimizer, model(NEW).sum())
+    assert [layer.training for layer in model[:3]] == [True, False, True]
+    assert "train" not in vars(model[0])
+
+
+def test_a_mode_that_is_chosen_after_a_release_in_eval_mode_stands():
+    model, ewc = consolidated()
+    ewc.attach(optimizer := optim.SGD(model.parameters(), 0.0))
+    model.eval(), ewc.reset(), model.train(), model[0].eval()
+    step(optimizer, model(NEW).sum())
+    assert [layer.training for layer in model[:2]] == [False, True]
+
+
+class Centring(nn.Module):
+    def __init__(self, inner=None):
+        super().__init__()
+        self.inner = inner
+        self.register_buffer("running_mean", torch.zeros(()))
+        self.register_buffer("running_var", torch.ones(()))
+
+    def forward(self, x):
+        if self.training:
+            self.running_mean.lerp_(x.mean(), 0.1)
+        return (self.inner or torch.clone)(x - self.running_mean)
+
+
+def test_scalar_statistics_are_held():
+    model = network().insert(0, Centring())
+    model(NEW)
+    _, ewc = consolidated(model)
+    assert is_held(model) and ewc.is_active
+
+
+def test_a_module_with_statistics_and_children_keeps_its_mode():
+    (model := Centring(network()))(NEW)
+    _, ewc = consolidated(model)
+    assert model.train().training and not model.inner[0].training and ewc.is_active
+
+
+def test_a_model_whose_held_layer_leads_back_to_the_penalty_is_freed():
+    model, model[0].ewc = consolidated()
+    alive = weakref.ref(model)
+    del model
+    gc.collect()
+    assert alive() is None

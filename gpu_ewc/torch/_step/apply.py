@@ -28,6 +28,9 @@ class Penalty(Protocol):
     def value(self) -> Tensor | float:
         """Outside autograd."""
 
+    def begin_step(self, optimizer: torch.optim.Optimizer, shared: bool) -> None:
+        """With `shared`, the penalty has other optimizers too."""
+
     def require_parameters_in(self, optimizer: torch.optim.Optimizer) -> None: ...
 
     def watch(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:
@@ -82,7 +85,7 @@ class Work(NamedTuple):
             return None
         ledger, fresh, undamped, in_loss = penalty.ledger, [], [], False
         for group in groups:
-            ledger.refuse_assigned(group.params, terms.covered)
+            ledger.returned.refuse_assigned(group.params, terms.covered)
             lacking, served = _trained(terms, ledger, group.params), []
             if not ledger.is_empty:
                 entries = [(p, ledger.holding(p, terms.covered[id(p)], in_step)) for p in lacking]

@@ -6,7 +6,7 @@ import weakref
 from torch import Tensor
 
 from gpu_ewc._compat.torch import version
-from gpu_ewc.torch._step.evidence import Fingerprint, Weights, cleared
+from gpu_ewc.torch._step.evidence import Addition, Fingerprint, cleared
 
 # After this many clearings with no step, the loop is that of an optimizer that is not attached.
 # It should not go on paying for fingerprints.
@@ -29,19 +29,19 @@ class Entry:
         sign: float,
         damped: bool,
         watched: bool,
-        weights: Weights | None = None,
+        addition: Addition | None = None,
     ) -> None:
         self.parameter, self.source, self.sign, self.damped = parameter, source, sign, damped
         #: Whether we hear of what happens to the gradient, and so can trust one that has changed.
         self.watched = watched
-        #: Those of all the gradients that gained the penalty's in the same call, outside a step.
-        self._weights = weights
+        #: The call in which this gradient and others gained the penalty's. A step has none.
+        self.addition = addition
         #: Whether the backward pass that brings the penalty's gradient has yet to deliver it.
         self.arriving = source is Source.BACKWARD
         #: Whether autograd.grad has made another gradient since, which might replace this one.
         self.in_doubt = False
         #: By id, the optimizers that have stepped on the gradient. Another may yet use it as it is.
-        self.spenders: tuple[int, ...] = ()
+        self.used_by: tuple[int, ...] = ()
         self.look(None if self.arriving else parameter.grad)
 
     def look(self, gradient: Tensor | None) -> None:
@@ -56,7 +56,7 @@ class Entry:
     @property
     def stepped_unseen(self) -> bool:
         """This may wait for the device."""
-        return self._weights is not None and self._weights.moved_unseen()
+        return self.addition is not None and self.addition.moved_unseen()
 
     @property
     def replaced(self) -> bool:
@@ -72,20 +72,34 @@ class Entry:
     @property
     def intact(self) -> bool:
         """Whether the gradient is known to be as it was left, and no step has used it."""
-        return not (self._gradient is None or self.spenders or self.touched or self.stepped)
+        return not (self._gradient is None or self.used_by or self.touched or self.stepped)
 
     @property
     def lapsed(self) -> bool:
         """Whether there is a new gradient, as far as can be told without reading that."""
         if self.parameter.grad is None:
             return True
-        if self.spenders:
+        if self.used_by:
             return self.touched
         if self.watched:
             return False
         if self.stepped:
             return True
-        return self.touched and (self.in_doubt or self._weights is None or self._weights.moved())
+        if not self.touched:
+            return False
+        if self.in_doubt or self.addition is None or self.addition.moved_by_hand():
+            return True
+        return self.replaced and self.addition.is_past and not self.addition.is_between_steps
+
+    @property
+    def unexplained(self) -> bool:
+        """Whether the gradient has changed, with nothing to tell clipping from a new one."""
+        return not self.watched and self.touched and not (self.addition and self.addition.is_past)
+
+    def note_step(self, optimizer: object) -> None:
+        """The optimizer has stepped on the gradient, which another may yet use as it is."""
+        self.used_by += (id(optimizer),)
+        self.look(self.parameter.grad)
 
 
 class Copies:
@@ -98,7 +112,7 @@ class Copies:
         self._known: list[tuple[Fingerprint, Entry]] = []
         self._clearings = 0
         #: Whether autograd has made a gradient for the parameter since the last was cleared.
-        self.passed = False
+        self.recomputed = False
         #: Whether that pass found a gradient which neither it nor a copy accounts for.
         self.unexplained = False
 
@@ -109,7 +123,7 @@ class Copies:
             self._known.clear()
         elif not cleared(entry.parameter) and (mark := Fingerprint.of(entry.parameter.grad)):
             self._known.append((mark, entry))
-            self.passed = False
+            self.recomputed = False
 
     def __bool__(self) -> bool:
         return bool(self._known)

@@ -1,9 +1,10 @@
 """Telling from a few values what has become of weights and gradients.
 
-Version counts miss fused optimizers and whatever goes through `.data`, so values are read as well.
+Version counts miss whatever goes through `.data`, so values are read as well.
 Recording them does not wait for the device. Comparing them does.
 """
 
+import weakref
 from collections.abc import Sequence
 from typing import NamedTuple
 
@@ -38,30 +39,55 @@ def _equal(a: Tensor, b: Tensor) -> bool:
     return (a.dtype, a.device) == (b.dtype, b.device) and torch.equal(a, b)
 
 
-class Weights:
-    """Enough of some parameters to tell later whether any step has been taken on them."""
+class Addition:
+    """What has become of the parameters whose gradients gained the penalty's in one call."""
 
     def __init__(self, params: Sequence[Tensor]) -> None:
         self._params, self._versions = params, list(map(version, params))
         spread = params[:: -len(params) // _SAMPLED_TENSORS]  # from the last one, often a head
-        self._sampled = [(p, version(p)) for p in spread]
-        self._values = self._read()
-        self._moved = self._moved_unseen = False
-
-    def _read(self) -> Tensor:
+        self._sampled = [(p, version(p)) for p in spread if p.device == spread[0].device]
         samples = [_sample(parameter) for parameter, _ in self._sampled]
-        return torch.cat([x for x in samples if x.device == samples[0].device])
+        self._values, self._sizes = torch.cat(samples), [x.numel() for x in samples]
+        self._moved = self._moved_unseen = False
+        self._stepped: set[int] = set()  # the ids of those that an optimizer has stepped
+        self._first_stepped: tuple[Tensor, weakref.ref[Tensor]] | None = None  # and its gradient
+        #: Whether the loop has gone on: one of the gradients was cleared, or used in a step.
+        self.is_past = False
+
+    def note_step(self, parameter: Tensor) -> None:
+        """An optimizer has stepped this parameter, which says nothing of the others' weights."""
+        self._stepped.add(id(parameter))
+        self.is_past = True
+        if self._first_stepped is None and parameter.grad is not None:
+            self._first_stepped = parameter, weakref.ref(parameter.grad)
+
+    @property
+    def is_between_steps(self) -> bool:
+        """Whether an optimizer has stepped on some of the gradients, and those are still there."""
+        if self._first_stepped is None:
+            return False
+        parameter, gradient = self._first_stepped
+        return parameter.grad is not None and parameter.grad is gradient()
 
     def moved_unseen(self) -> bool:
-        """Whether they have moved in a way that leaves their version counts as they were."""
-        if not self._moved_unseen and all(version(p) == count for p, count in self._sampled):
-            self._moved_unseen = not _equal(self._read(), self._values)
+        """Whether a step by hand has moved the weights and left their version counts alone."""
+        if self._moved_unseen:
+            return True
+        left = [i for i, (p, _) in enumerate(self._sampled) if id(p) not in self._stepped]
+        sampled = [self._sampled[i] for i in left]
+        if sampled and all(version(p) == count for p, count in sampled):
+            parts = self._values.split(self._sizes)
+            before = torch.cat([parts[i] for i in left])
+            now = torch.cat([_sample(p).to(before) for p, _ in sampled])
+            self._moved_unseen = not torch.equal(now, before)
         return self._moved_unseen
 
-    def moved(self) -> bool:
+    def moved_by_hand(self) -> bool:
+        """Whether any of the weights have moved outside an optimizer's step."""
         if not self._moved:
-            self._moved = list(map(version, self._params)) != self._versions or self.moved_unseen()
-        return self._moved
+            counts = zip(self._params, self._versions)
+            self._moved = any(version(p) != n and id(p) not in self._stepped for p, n in counts)
+        return self._moved or self.moved_unseen()
 
 
 class Fingerprint(NamedTuple):

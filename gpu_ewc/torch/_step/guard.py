@@ -39,6 +39,16 @@ def innermost(optimizer: Any) -> Any:
     return optimizer
 
 
+def with_inner_ones(optimizer: Optimizer) -> list[Optimizer]:
+    """It and those that it holds on the same groups, which it may step without its own `step`."""
+    found, groups = [optimizer], list(map(id, optimizer.param_groups))
+    for outer in found:
+        for inner in (innermost(x) for x in vars(outer).values() if isinstance(x, Optimizer)):
+            if inner not in found and list(map(id, inner.param_groups)) == groups:
+                found.append(inner)
+    return found
+
+
 def optimizers_of(penalty: Penalty) -> list[Optimizer]:
     """The living optimizers that a penalty is attached to, the oldest first."""
     found = (guard.optimizer() for guard in list(_GUARDS.values()) if guard.link_of(penalty))
@@ -59,7 +69,7 @@ class Guard:
 
     def __init__(self, optimizer: Optimizer, links: list[Link]) -> None:
         self.optimizer, self.links = weakref.ref(optimizer), links
-        #: By id, the penalties that `attach` has given a handle for. A copy's links have none.
+        #: By id, the penalties that `attach` was called for. A copy or an inner one has none.
         self.handled: set[int] = set()
         self._nests = _steps_within_steps(type(optimizer))
         _GUARDS[next(_SERIAL)] = self
@@ -97,7 +107,7 @@ class Guard:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.before_step)(optimizer, args, kwargs)
         for link in self.links:
-            link.penalty.ledger.begin_step(optimizer, _is_shared(link.penalty))
+            link.penalty.begin_step(optimizer, _is_shared(link.penalty))
         links = [link for link in self.links if not link.fused]
         closure: Callable[[], Any] | None = kwargs.get("closure", (*args, None)[1])
         if not links:
@@ -178,16 +188,19 @@ class Attachment:
         Whether the steps are damped, as they are under SGD by default.
     """
 
-    def __init__(self, guard: Guard, link: Link) -> None:
-        self._guard, self.proximal = guard, link.proximal
-        self._link: Link | None = link
+    def __init__(self, links: list[tuple[Guard, Link]]) -> None:
+        """The first link is the optimizer's own, and any others are its inner optimizers'."""
+        guard, link = links[0]
+        self._links, self.proximal = links, link.proximal
         guard.handled.add(id(link.penalty))
 
     def remove(self) -> None:
         """Stop protecting this optimizer's steps. The fused `AdamW` keeps its own `ewc`."""
-        links = self._guard.links
-        links[:] = [link for link in links if link is not self._link or link.fused]
-        self._link = None
+        for guard, link in self._links:
+            if not link.fused and guard.link_of(link.penalty) is link:
+                guard.links[:] = [other for other in guard.links if other is not link]
+                guard.handled.discard(id(link.penalty))
+        self._links = []
 
     def __enter__(self) -> "Attachment":
         return self
