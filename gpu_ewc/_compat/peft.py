@@ -37,26 +37,28 @@ class Adapter(NamedTuple):
     scale: float
 
 
-def lora_of(name: str, layer: Any) -> tuple[nn.Parameter, list[Adapter], bool]:
-    """A TUNER's base weight, its active adapters, and whether those are transposed."""
+def lora_of(name: str, layer: Any) -> tuple[nn.Parameter, list[Adapter], bool, bool]:
+    """A TUNER's base weight, its active adapters, whether those are transposed, and whether it is
+    an embedding."""
 
     def refuse(what: str) -> TypeError:
         return TypeError(
             f"{name} uses {what}, which gpu_ewc cannot protect. It handles plain LoRA on Linear, "
-            "Embedding and ungrouped convolution layers with floating-point weights."
+            "Embedding and ungrouped convolution layers, with floating-point weights or with "
+            "bitsandbytes' 4-bit or 8-bit ones."
         )
 
     kind, base = type(layer), layer.get_base_layer()
-    if kind.__module__ != "peft.tuners.lora.layer" or kind.__name__ not in _PLAIN_LORA:
+    packed = kind.__module__ == "peft.tuners.lora.bnb"
+    if not packed and (
+        kind.__module__ != "peft.tuners.lora.layer" or kind.__name__ not in _PLAIN_LORA
+    ):
         raise refuse(f"{kind.__module__}.{kind.__name__}")
     weight, adapters = base.weight, []
     # Packed weights may claim a floating-point dtype, but then have a class of their own.
     ordinary = type(weight).__name__ in ("Parameter", "DTensor")
-    if (
-        getattr(base, "groups", 1) != 1
-        or not (ordinary and weight.is_floating_point())
-        or weight.itemsize < 2
-    ):
+    ordinary = ordinary and weight.is_floating_point() and weight.itemsize > 1
+    if getattr(base, "groups", 1) != 1 or not (ordinary or packed):
         raise refuse(f"LoRA on a grouped or quantised {type(base).__name__}")
     transposed = kind.__name__ == "Embedding" or getattr(layer, "fan_in_fan_out", False)
     for key in layer.active_adapters:
@@ -72,7 +74,7 @@ def lora_of(name: str, layer: Any) -> tuple[nn.Parameter, list[Adapter], bool]:
             b, a = layer.lora_embedding_B[key], layer.lora_embedding_A[key]
         left, right = (a, b) if transposed else (b, a)
         adapters.append(Adapter(left, right, layer.scaling[key]))
-    return weight, adapters, transposed
+    return weight, adapters, transposed, kind.__name__ == "Embedding"
 
 
 def unused_modules(layer: Any) -> list[nn.Module]:

@@ -105,6 +105,11 @@ class Sharding(NamedTuple):
         """This rank's part of a tensor that every rank holds, with no communication."""
         return whole.detach()[self.box()]
 
+    def whole(self, part: Tensor) -> Tensor:
+        """From each rank's part, the whole tensor, on the part's device."""
+        joined = self._on_mesh(part.to(self.mesh.device_type), self.placements)
+        return local(joined.full_tensor()).to(part.device)
+
     def box(self) -> tuple[slice, ...]:
         """Where this rank's part lies in the whole. The ranks split an axis as torch.chunk does."""
         box = [range(length) for length in self.shape]
@@ -146,6 +151,18 @@ def local(tensor: Any) -> Tensor:
         return tensor  # type: ignore[no-any-return]
     part = tensor.to_local()
     return part.wait() if hasattr(part, "wait") else part  # type: ignore[no-any-return]
+
+
+def whole(tensor: Tensor) -> Tensor:
+    """All ranks' parts of a DTensor together, or any other tensor itself, outside autograd."""
+    sharding, part = Sharding.of(tensor), local(tensor.detach())
+    return sharding.whole(part) if sharding else part
+
+
+def own_part(parameter: Tensor, values: Tensor) -> Tensor:
+    """Of values for a whole parameter, those for this rank's part, on its device."""
+    sharding = Sharding.of(parameter)
+    return (sharding.part_of(values) if sharding else values).to(parameter.device)
 
 
 def locals_of(tensors: list[Any]) -> list[Tensor]:

@@ -1,14 +1,14 @@
 """A weight with LoRA adapters, seen as the weight that merging them would give."""
 
 from collections.abc import Iterator
-from typing import Any, NamedTuple
+from typing import NamedTuple
 
 import torch
 from torch import Tensor, nn
 
 from gpu_ewc._compat.peft import Adapter
 from gpu_ewc.torch import _model
-from gpu_ewc.torch._distributed import Sharding, local
+from gpu_ewc.torch._distributed import Sharding, local, own_part, whole
 
 
 class Adapted(NamedTuple):
@@ -17,22 +17,28 @@ class Adapted(NamedTuple):
     weight: nn.Parameter
     adapters: list[Adapter]
     transposed: bool
+    #: Whether the layer is an embedding.
+    lookup: bool
 
     @property
     def parameters(self) -> list[nn.Parameter]:
         return [self.weight, *(p for adapter in self.adapters for p in adapter[:2])]
 
-    def _matrix(self, parameter: Any) -> Tensor:
-        whole = parameter.detach()
-        if sharding := Sharding.of(parameter):
-            whole = whole.to(sharding.mesh.device_type).full_tensor()
-        matrix: Tensor = whole.to(self.weight.device, _model.wide(self.weight)).flatten(1)
+    def matrix(self, parameter: Tensor) -> Tensor:
+        """The whole of an adapter's left or right matrix."""
+        matrix = whole(parameter).to(self.weight.device, _model.wide(self.weight)).flatten(1)
         return matrix.T if self.transposed else matrix
 
     def factors(self) -> list[tuple[Tensor, Tensor, float]]:
         """Each adapter's matrices, with only the rows of the left one that this rank has."""
         rows = self._rows()
-        return [(self._matrix(a)[rows], self._matrix(b), scale) for a, b, scale in self.adapters]
+        return [(self.matrix(a)[rows], self.matrix(b), scale) for a, b, scale in self.adapters]
+
+    def like(self, parameter: Tensor, matrix: Tensor) -> Tensor:
+        """The inverse of `matrix`: this rank's part, in the parameter's shape."""
+        return own_part(
+            parameter, (matrix.T if self.transposed else matrix).reshape(parameter.shape)
+        )
 
     def _rows(self) -> slice:
         sharding = Sharding.of(self.weight)
@@ -51,14 +57,14 @@ class Adapted(NamedTuple):
     def _shaped(self, matrix: Tensor, parameter: Tensor, left: bool) -> Tensor:
         """The inverse of `factors`: this rank's part of a sum over the weight's rows."""
         if left and Sharding.of(self.weight):
-            whole = matrix.new_zeros(len(self.weight), matrix.shape[1])
-            whole[self._rows()] = matrix
-            matrix = whole
-        whole = (matrix.T if self.transposed else matrix).reshape(parameter.shape).contiguous()
+            full = matrix.new_zeros(len(self.weight), matrix.shape[1])
+            full[self._rows()] = matrix
+            matrix = full
+        full = (matrix.T if self.transposed else matrix).reshape(parameter.shape).contiguous()
         if sharding := Sharding.of(parameter):
-            return sharding.part_of_sum(whole, everywhere=False)
+            return sharding.part_of_sum(full, everywhere=False)
         sharding = Sharding.of(self.weight)
-        return (sharding.total(whole) if sharding else whole).to(parameter.device)
+        return (sharding.total(full) if sharding else full).to(parameter.device)
 
     def pull_back(
         self, gradient: Tensor, factors: list[tuple[Tensor, Tensor, float]]

@@ -1,7 +1,7 @@
 """The plain model inside its wrappers, and its parameters under their plain names."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Sequence
+from collections.abc import Container, Iterator, Mapping, Sequence
 from typing import Any
 
 import torch
@@ -13,6 +13,11 @@ from gpu_ewc._compat import torch as compat
 def is_a(value: Any, *names: str) -> bool:
     """`isinstance` by class name, for classes whose package need not be installed or imported."""
     return any(kind.__name__ in names for kind in type(value).__mro__)
+
+
+def is_packed(weight: Any) -> bool:
+    """Whether bitsandbytes has packed it into 4 or 8 bits. It may claim a float's dtype."""
+    return type(weight) is not nn.Parameter and is_a(weight, "Params4bit", "Int8Params")
 
 
 def unwrap(model: nn.Module) -> nn.Module:
@@ -51,15 +56,19 @@ def named_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 
 
 def trainable(model: nn.Module) -> dict[str, nn.Parameter]:
-    found = {name: p for name, p in named_parameters(model).items() if p.requires_grad}
+    return checked_targets({n: p for n, p in named_parameters(model).items() if p.requires_grad})
+
+
+def checked_targets(found: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter]:
+    """Parameters that a Fisher can be estimated for."""
     if not found:
         raise ValueError("The model has no trainable parameters.")
     for name, parameter in found.items():
         if nn.parameter.is_lazy(parameter) or parameter.is_meta:
             raise ValueError(f"{name} has no values yet. Load the model, or run it once.")
-        if not parameter.is_floating_point():
+        if not (parameter.is_floating_point() or is_packed(parameter)):
             raise TypeError(f"{name} has dtype {parameter.dtype}, but must be a real float.")
-    return found
+    return dict(found)
 
 
 def wide_zeros(like: Tensor) -> Tensor:

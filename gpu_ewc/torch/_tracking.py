@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from gpu_ewc._arrays.tree import some
 from gpu_ewc._compat import peft
 from gpu_ewc._compat import torch as compat
-from gpu_ewc.torch import _distributed, _model
+from gpu_ewc.torch import _distributed, _model, _quantised
 from gpu_ewc.torch._lora import Adapted
 
 STATISTICS = "running_mean", "running_var"
@@ -51,12 +51,15 @@ class View:
         self.statistics: dict[str, Slot] = {}
         self.slots: dict[str, Slot] = {}
         self.names: dict[int, str] = {}  # of the parameters, by id
-        self.adapted: dict[str, Adapted] = {}
+        #: The layers with adapters on each weight. Only a tied weight can have several.
+        self.layers: dict[str, list[Adapted]] = {}
+        self.adapted: dict[str, Adapted] = {}  # the first of those
+        self._packed = _quantised.layers(model)
         self._read(model, any(roles))
         self.shardings = _distributed.shardings_of(self.parameters)
 
     def _read(self, model: nn.Module, has_peft: bool) -> None:
-        layers, unused = {}, set[nn.Module]()
+        layers, unused = dict[int, list[Adapted]](), set[nn.Module]()
         for prefix, module in _model.walk(model, unused):
             role = peft.role_of(module)
             if role == peft.MODEL and (config := module.active_peft_config).is_prompt_learning:  # type: ignore[union-attr]
@@ -65,7 +68,7 @@ class View:
                 )
             if role == peft.TUNER:
                 layer = Adapted(*peft.lora_of(prefix[:-1], module))
-                layers[id(layer.weight)] = layer
+                layers.setdefault(id(layer.weight), []).append(layer)
             if role in (peft.TUNER, peft.SAVED):
                 unused.update(peft.unused_modules(module))
             prefix = peft.plain_name(prefix) if has_peft else prefix
@@ -81,12 +84,8 @@ class View:
             ):
                 self.statistics |= {prefix + key: Slot(module, key) for key in STATISTICS}
         self.slots |= self.statistics
-        self.adapted = {name: layers[key] for key, name in self.names.items() if key in layers}
-        for name in self.adapted.keys() & self.aliases.values():
-            raise TypeError(
-                f"{name} is tied to another weight and has a LoRA adapter, so it has no single "
-                "merged value. Leave it out of target_modules, or untie it."
-            )
+        self.layers = {name: layers[key] for key, name in self.names.items() if key in layers}
+        self.adapted = {name: each[0] for name, each in self.layers.items()}
 
     def _read_signature(self) -> list[Any]:
         found: list[Any] = list(map(peft.switches, self._switched))
@@ -112,7 +111,17 @@ class View:
 
     def moving(self, name: str) -> list[nn.Parameter]:
         """The parameters that this name's value depends on."""
-        return self.adapted[name].parameters if name in self.adapted else [self.parameters[name]]
+        adapters = (p for layer in self.layers.get(name, ()) for p in layer.parameters[1:])
+        return [self.parameters[name], *adapters]
+
+    def packed_layer(self, weight: Tensor) -> Any:
+        """The layer of a weight that is packed into 4 or 8 bits, or else None."""
+        return self._packed.get(weight)
+
+    def shape_of(self, parameter: Tensor) -> tuple[int, ...]:
+        """A packed weight's is the one that it stands for."""
+        layer = self.packed_layer(parameter)
+        return (layer.out_features, layer.in_features) if layer else tuple(parameter.shape)
 
 
 class Known(NamedTuple):

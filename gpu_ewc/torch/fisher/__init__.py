@@ -1,6 +1,5 @@
 """The diagonal Fisher of any PyTorch model. See docs/fisher.md."""
 
-import math
 from collections import OrderedDict
 from collections.abc import Callable, Iterable, Mapping
 from typing import Any
@@ -8,18 +7,13 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 from torch.distributions import Distribution
-from torch.utils.data import Dataset
-from tqdm.auto import tqdm
 
-from gpu_ewc import _settings
 from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch import _distributed, _model
 from gpu_ewc.torch._distributed import Ranks, Sharding
-from gpu_ewc.torch.fisher.batches import to_device
+from gpu_ewc.torch.fisher import request
 from gpu_ewc.torch.fisher.estimator import Estimator
-from gpu_ewc.torch.fisher.evaluation import evaluating
-from gpu_ewc.torch.fisher.likelihood import KINDS
-from gpu_ewc.torch.fisher.objective import PER_SAMPLE, Objective, OfDistribution, OfLogits, OfValues
+from gpu_ewc.torch.fisher.objective import PER_SAMPLE
 from gpu_ewc.torch.fisher.sharded import ShardedEstimator
 
 
@@ -113,39 +107,22 @@ def diagonal_fisher(
     >>> fisher.routes
     {'weight': 'linear'}
     """
-    _check_options(kind, log_likelihood, distribution)
-    if max_samples is not None:
-        max_samples = _settings.count("max_samples", max_samples, 1)
-    if isinstance(batches, Dataset) and not isinstance(batches, Iterable):
-        raise TypeError("batches is a Dataset of samples. Pass DataLoader(dataset, batch_size=32).")
-    if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
-        raise TypeError(
-            f"batches must be an iterable of batches, not a {type(batches).__name__}. "
-            "Put a single batch in a list."
-        )
-    _distributed.refuse_unsupported(model)
-    process_group = process_group or _distributed.replica_group(model)
-    model = _model.unwrap(model)
-    _distributed.reshard(model)
+    asked = request.checked(
+        model, batches, kind, log_likelihood, distribution, max_samples, generator
+    )
+    objective, max_samples = asked.objective, asked.most
+    model, process_group = objective.model, process_group or asked.replicas
     targets = _model.trainable(model) if parameters is None else dict(parameters)
-    objective: Objective
-    if log_likelihood is not None:
-        objective = OfValues(model, log_likelihood)
-    elif distribution is not None:
-        objective = OfDistribution(model, kind, generator, distribution)
-    else:
-        objective = OfLogits(model, kind, generator)
-    bar = tqdm(batches, "Fisher", leave=False, unit="batch", delay=3, disable=not progress)
-    with bar, evaluating(model, targets.values()):
-        device = _distributed.compute_device(model)
-        data = (to_device(batch, device) for batch in bar)
+    with asked.running(targets, progress) as data:
         estimator: Estimator | ShardedEstimator
         if _distributed.sharded_modules(model):
             estimator = ShardedEstimator(objective, targets)
             estimator.run(data, max_samples)
             ranks, sums = estimator.ranks, estimator.totals.result()
         else:
-            ranks = Ranks([process_group] if process_group else [], device)
+            ranks = Ranks(
+                [process_group] if process_group else [], _distributed.compute_device(model)
+            )
             with ranks.together():
                 estimator = Estimator(objective, targets)
                 estimator.run(data, max_samples)
@@ -153,10 +130,10 @@ def diagonal_fisher(
             for total in sums.values() if process_group else ():
                 torch.distributed.all_reduce(total, group=process_group)
         found = {name: total.max() for name, total in sums.items() if total.numel()}
-        peaks = dict(zip(found, map(float, _model.on_host(list(found.values())))))
+        peaks = list(zip(found, _model.on_host(list(found.values()))))
         own = estimator.samples, estimator.kinds, dict(estimator.routes), peaks
         counts, kinds, routes, all_peaks = zip(*ranks.gathered(own))
-        _check(sum(counts), [item for each in all_peaks for item in each.items()])
+        request.check_result(sum(counts), [item for each in all_peaks for item in each])
         compat.divide_each(list(sums.values()), sum(counts))
     return _fisher(
         {n: s.join(t) if (s := Sharding.of(targets[n])) else t for n, t in sums.items()},
@@ -165,49 +142,15 @@ def diagonal_fisher(
             for n in sums
         },
         method="diagonal_fisher",
-        kind="log_likelihood" if log_likelihood else " + ".join(sorted(set().union(*kinds))),
+        kind=asked.kind_of(kinds),
         samples=sum(counts),
     )
-
-
-def _check_options(kind: str, log_likelihood: Any, distribution: Any) -> None:
-    _settings.choice("kind", kind, KINDS)
-    for name, function in ("log_likelihood", log_likelihood), ("distribution", distribution):
-        if function is not None and not callable(function):
-            raise TypeError(f"{name} must be a function, not {type(function).__name__}.")
-    if log_likelihood is not None and distribution is not None:
-        raise TypeError("Give either log_likelihood or distribution, not both.")
-    if log_likelihood is not None and kind in ("exact", "sampled"):
-        raise ValueError(
-            f'kind="{kind}" needs logits or a distribution, but log_likelihood gives values to '
-            "square as they are. Leave kind out, or pass distribution= in its place."
-        )
-    if distribution is not None and kind == "empirical":
-        raise ValueError(
-            'kind="empirical" needs the data\'s labels, which a distribution does not have. Pass '
-            "log_likelihood=, with the distribution's log_prob of the labels."
-        )
 
 
 def _route(rules: set[str], touched: bool) -> str:
     if not rules:
         return "no gradient" if touched else "unused"
     return PER_SAMPLE if PER_SAMPLE in rules else " + ".join(sorted(rules))
-
-
-def _check(samples: int, peaks: list[tuple[str, float]]) -> None:
-    if not samples:
-        raise ValueError("batches holds no samples, but a Fisher needs at least one.")
-    if name := next((name for name, peak in peaks if not math.isfinite(peak)), None):
-        raise ValueError(
-            f"The Fisher of {name} is not finite. Look for NaN or infinity in the batches and the "
-            "weights, and for overflow in float16."
-        )
-    if not any(peak for _, peak in peaks):
-        raise ValueError(
-            "The Fisher is zero everywhere, so it would protect nothing. Every label may be "
-            "masked, the graph detached, or the model certain of every answer."
-        )
 
 
 def fisher_from_optimizer(model: nn.Module, optimizer: torch.optim.Optimizer) -> Fisher:

@@ -37,6 +37,7 @@ class Prediction:
             )
         self._family, self._name = _family(distribution), type(distribution).__name__
         self.draws, self.axes = draws, len(getattr(distribution, "batch_shape", ()))
+        self._each = math.prod(getattr(distribution, "batch_shape", ())[1:])
         if isinstance(distribution, Distribution) and not distribution.batch_shape:
             raise ValueError(
                 f"The {self._name} has no batch axis, but its first must be that of the samples."
@@ -53,6 +54,10 @@ class Prediction:
             self.output = values.flatten(1).sum(1) if values.ndim > 1 else values
 
     def directions(self, kind: str, generator: torch.Generator | None) -> Directions:
+        predictions = [self._each] * len(self.output)
+        return self._directions(kind, generator)._replace(predictions=predictions)
+
+    def _directions(self, kind: str, generator: torch.Generator | None) -> Directions:
         family, output = self._family, self.output.detach()
         if family is None and kind == "exact":
             raise ValueError(
@@ -82,7 +87,7 @@ class Prediction:
             vector = roots * scores[..., : output.shape[-1]]
         else:
             vector = torch.where(noise < values.sigmoid(), (-values).sigmoid(), -values.sigmoid())
-        return Directions("sampled", 1, lambda _, rows: vector[rows].to(output.dtype))
+        return Directions("sampled", 1, lambda _, rows: vector[rows].to(output.dtype), [])
 
 
 def _one_by_one(roots: Tensor) -> Directions:
@@ -94,4 +99,4 @@ def _one_by_one(roots: Tensor) -> Directions:
         vector[:, index] = flat[rows, index]
         return vector.view(roots[rows].shape)
 
-    return Directions("exact", flat.shape[1], get)
+    return Directions("exact", flat.shape[1], get, [])

@@ -12,7 +12,7 @@ from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gpu_ewc._compat import torch as compat
-from gpu_ewc.torch._model import is_a, on_host
+from gpu_ewc.torch._model import is_a, is_packed, on_host
 
 
 def set_for_now(stack: contextlib.ExitStack, target: Any, name: str, value: Any) -> None:
@@ -147,7 +147,7 @@ def evaluating(
         torch.set_autocast_cache_enabled(False)
         torch.clear_autocast_cache()
         for parameter in targets:
-            if not parameter.requires_grad:
+            if not (parameter.requires_grad or is_packed(parameter)):
                 set_for_now(stack, parameter, "requires_grad", True)
         for parameter in model.parameters():
             if parameter.requires_grad:
@@ -160,6 +160,8 @@ def evaluating(
             set_for_now(stack, module, "training", False)
             if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode.
                 set_for_now(stack, module, "dropout", 0.0)
+                module.training = True
+            elif is_a(module, "Linear4bit"):  # In eval mode a CPU may repack it for inference only.
                 module.training = True
         if checkpointing:
             _keep_checkpointing(stack, model)

@@ -16,6 +16,8 @@ def precision_of(model: nn.Module, seen: Iterable[torch.dtype]) -> torch.dtype:
     """The coarsest float that the model computes in. Accelerate hides autocast inside it."""
     parameters = list(model.parameters())
     dtypes = {p.dtype for p in parameters if p.is_floating_point()} | set(seen)
+    if any(p.dtype is torch.int8 for p in parameters):  # Such layers round their inputs too.
+        dtypes.add(torch.bfloat16)
     if torch.is_autocast_enabled(device := parameters[0].device.type):
         dtypes.add(torch.get_autocast_dtype(device))
     return torch.float16 if torch.float16 in dtypes else min(dtypes, key=lambda d: d.itemsize)

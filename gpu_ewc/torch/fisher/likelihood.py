@@ -20,10 +20,14 @@ class Directions(NamedTuple):
     kind: str
     passes: int
     get: Callable[[int, slice], Tensor]
+    #: How many predictions each sample makes.
+    predictions: list[int]
 
 
 def of_values(values: Tensor) -> Directions:
-    return Directions("empirical", 1, lambda _, rows: torch.ones_like(values[rows]))
+    return Directions(
+        "empirical", 1, lambda _, rows: torch.ones_like(values[rows]), [1] * len(values)
+    )
 
 
 def first_samples(directions: Directions, count: int, samples: int) -> Directions:
@@ -57,15 +61,15 @@ def of_logits(
 ) -> Directions:
     classes = logits.shape[-1]
     logits, positions = logits.detach(), logits[0].numel() // classes
-    total = positions * len(logits)
+    lengths = [positions] * len(logits)
     if counted is not None:
         counted = counted.reshape(len(logits), -1)
         lengths = counted.sum(1).tolist()
-        positions, total = max(lengths), sum(lengths)
+    positions, total = max(lengths), sum(lengths)
     kind = chosen_kind(kind, positions * classes, f"{positions:,} positions × {classes:,} classes")
     if kind == "exact":
         everywhere = logits.new_ones(len(logits), positions, dtype=torch.bool)
-        return _exact(logits, everywhere if counted is None else counted, positions)
+        return _exact(logits, everywhere if counted is None else counted, lengths)
     flat, kept = logits.reshape(-1, classes), None if counted is None else counted.flatten()
     empirical = kind == "empirical"
     draws = _labels(labels, flat, kept) if empirical else _noise(generator, flat, kept, total)
@@ -73,7 +77,7 @@ def of_logits(
     if kept is not None:
         vector.index_fill_(0, kept.byte().argsort()[: len(kept) - total], 0)
     vector = vector.view(logits.shape)
-    return Directions(kind, int(positions > 0), lambda _, rows: vector[rows])
+    return Directions(kind, int(positions > 0), lambda _, rows: vector[rows], lengths)
 
 
 def _labels(labels: Tensor | None, logits: Tensor, kept: Tensor | None) -> Tensor:
@@ -116,13 +120,13 @@ def _score(logits: Tensor, draws: Tensor) -> Tensor:
     return result
 
 
-def _exact(logits: Tensor, counted: Tensor, positions: int) -> Directions:
+def _exact(logits: Tensor, counted: Tensor, lengths: list[int]) -> Directions:
     """For each position, the C − 1 columns of the Cholesky factor of diag(p) − ppᵀ.
 
     With Rₖ = Σⱼ≥ₖ pⱼ, column k is √(pₖ·Rₖ₊₁/Rₖ) · (eₖ − Σⱼ>ₖ eⱼ·pⱼ/Rₖ₊₁). Nothing is subtracted
     from anything, so this is accurate at any confidence.
     """
-    classes = logits.shape[-1]
+    classes, positions = logits.shape[-1], max(lengths)
     flat = logits.reshape(len(logits), -1, classes)
     places = (~counted).byte().argsort(dim=1, stable=True)[:, :positions]
     samples = torch.arange(len(logits), device=logits.device)
@@ -141,4 +145,4 @@ def _exact(logits: Tensor, counted: Tensor, positions: int) -> Directions:
         vector[samples[: len(scale)], places[rows, t]] = column.to(logits.dtype)
         return vector.view(logits[rows].shape)
 
-    return Directions("exact", positions * (classes - 1), get)
+    return Directions("exact", positions * (classes - 1), get, lengths)

@@ -6,7 +6,7 @@ parameter's gradient, which by then is the sum over its uses, and the squares ar
 
 import contextlib
 import functools
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from typing import Any
 
 import torch
@@ -19,6 +19,51 @@ from gpu_ewc.torch._distributed import Ranks, Sharding, local
 from gpu_ewc.torch.fisher import batches
 from gpu_ewc.torch.fisher.objective import PER_SAMPLE, Objective
 from gpu_ewc.torch.fisher.totals import Totals
+
+
+@contextlib.contextmanager
+def gathered(
+    model: nn.Module,
+    parameters: Mapping[str, nn.Parameter],
+    found: Callable[[str, nn.Parameter], None],
+) -> Iterator[None]:
+    """Call `found` once for each of these parameters, with the whole one that the model runs on."""
+    names, seen = {id(p): name for name, p in parameters.items()}, set[str]()
+
+    def look(slots: list[tuple[Any, str, str]], *_: Any) -> None:
+        for module, key, name in slots:
+            parameter = compat.members(module)[0][key]
+            if name not in seen and not Sharding.of(parameter):
+                seen.add(name)
+                found(name, parameter)
+
+    with contextlib.ExitStack() as stack:
+        stack.callback(_distributed.reshard, model)
+        for unit in {model, *_distributed.sharded_modules(model)}:
+            slots = [
+                (module, key, names[id(p)])
+                for module in unit.modules()
+                for key, p in module.named_parameters(recurse=False)
+                if id(p) in names
+            ]
+            stack.enter_context(unit.register_forward_pre_hook(functools.partial(look, slots)))
+        yield
+
+
+def in_step(
+    ranks: Ranks, units: Iterable[Any], done: Callable[[], bool]
+) -> Iterator[tuple[Any, bool]]:
+    """Each unit, and whether it counts. A rank that has run out takes part with a spare one."""
+    units, spare = iter(units), None
+    while True:
+        with ranks.together():
+            unit = None if done() else next(units, None)
+        offered = unit if unit is None or (spare is None and ranks.groups) else True
+        offered = batches.to_device(offered, torch.device("cpu"))
+        if not (offers := [x for x in ranks.gathered(offered) if x is not None]):
+            return
+        spare = batches.to_device(offers[0], ranks.device) if spare is None else spare
+        yield spare if unit is None else unit, unit is not None
 
 
 class ShardedEstimator:
@@ -43,29 +88,14 @@ class ShardedEstimator:
 
     @contextlib.contextmanager
     def _hooked(self) -> Iterator[None]:
-        model, hooked = self._objective.model, set[str]()
-        names = {id(p): name for name, p in self._parameters.items()}
+        hooked = set[str]()
 
-        def hook_gathered(slots: list[tuple[Any, str, str]], *_: Any) -> None:
-            for module, key, name in slots:
-                parameter = compat.members(module)[0][key]
-                if name not in hooked and not Sharding.of(parameter):
-                    hooked.add(name)
-                    stack.enter_context(
-                        parameter.register_hook(functools.partial(self._square, name))
-                    )
+        def hook(name: str, parameter: nn.Parameter) -> None:
+            hooked.add(name)
+            stack.enter_context(parameter.register_hook(functools.partial(self._square, name)))
 
         with contextlib.ExitStack() as stack:
-            stack.callback(_distributed.reshard, model)
-            for unit in {model, *_distributed.sharded_modules(model)}:
-                slots = [
-                    (module, key, names[id(p)])
-                    for module in unit.modules()
-                    for key, p in module.named_parameters(recurse=False)
-                    if id(p) in names
-                ]
-                hook = functools.partial(hook_gathered, slots)
-                stack.enter_context(unit.register_forward_pre_hook(hook))
+            stack.enter_context(gathered(self._objective.model, self._parameters, hook))
             yield
         if missed := [name for name in self.shardings if name not in hooked and self._graded(name)]:
             raise TypeError(f"{missed[0]} uses tensor parallelism, which is not supported.")
@@ -74,21 +104,10 @@ class ShardedEstimator:
         return self._parameters[name].grad is not None
 
     def run(self, data: Iterable[Any], most: int | None = None) -> None:
-        units, device = self._units(data, most), self.ranks.device
-        spare: Any = None
+        units = in_step(self.ranks, self._units(data, most), lambda: self.samples == most)
         with self._hooked():
-            while True:
-                with self.ranks.together():
-                    unit = None if self.samples == most else next(units, None)
-                # A rank that has run out still takes part, with a sample that counts for nothing.
-                offered = unit if unit is None or spare is None else True
-                offered = batches.to_device(offered, torch.device("cpu"))
-                offers = [x for x in self.ranks.gathered(offered) if x is not None]
-                if not offers:
-                    return
-                spare = batches.to_device(offers[0], device) if spare is None else spare
-                room = most and most - self.samples
-                self._add(spare if unit is None else unit, 0 if unit is None else room)
+            for unit, counts in units:
+                self._add(unit, most and most - self.samples if counts else 0)
 
     def _units(self, data: Iterable[Any], most: int | None) -> Iterator[Any]:
         """Single samples where a batch can safely be cut, and otherwise whole batches."""

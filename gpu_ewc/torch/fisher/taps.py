@@ -15,8 +15,8 @@ import torch
 from torch import Tensor, nn
 
 from gpu_ewc._compat import torch as compat
-from gpu_ewc.torch.fisher.rules import COMPOSITES, RULES, broadcast
-from gpu_ewc.torch.fisher.rules.site import Maker, NestedGradientError, Site
+from gpu_ewc.torch.fisher.rules import COMPOSITES, RULES, broadcast, layers
+from gpu_ewc.torch.fisher.rules.site import Maker, NestedGradientError, Site, all_but
 from gpu_ewc.torch.fisher.uses import Part, Rows, Use, same_elements
 
 _READS_VALUES = {
@@ -90,10 +90,10 @@ class Watcher:
         #: Called in the backward pass with each tap, its output's gradient and its saved tensor.
         self.listener: Callable[[Tapped, Tensor, Tensor | None], None] | None = None
         #: Of the latest forward pass: the taps on each parameter, the shapes of their rows, and
-        #: whether any is on a computed tensor.
+        #: the parameters behind the computed tensors that are tapped.
         self.counts: Counter[str] = Counter()
         self.shapes: list[tuple[int, ...]] = []
-        self.taps_computed = False
+        self.computed: set[str] = set()
         #: Of all passes: the dtypes of the taps' outputs, the parameters that may have been
         #: read, and the rules of each one's taps.
         self.dtypes: set[torch.dtype] = set()
@@ -124,7 +124,7 @@ class Watcher:
     @contextlib.contextmanager
     def watching(self) -> Iterator[None]:
         """This must span the backward pass too, in which checkpointed parts run again."""
-        self.counts, self.shapes, self.taps_computed = Counter(), [], False
+        self.counts, self.shapes, self.computed = Counter(), [], set()
         try:
             for parameter in self._parameters.values():
                 parameter.__class__ = self._parameter_class
@@ -137,6 +137,18 @@ class Watcher:
                 if (tensor := self._marked.pop()()) is not None:
                     tensor.__class__ = Tensor
                     vars(tensor).pop("stands_for", None)
+
+    def adopt(self, name: str, parameter: nn.Parameter) -> None:
+        """While watching, take on the whole parameter that FSDP2 has gathered under this name."""
+        if type(parameter) is nn.Parameter:
+            self._parameters[name], parameter.__class__ = parameter, self._parameter_class
+            self._uses[id(parameter)] = Use(Part(name, 0, parameter.shape))
+
+    def tap(self, name: str, input: Tensor, output: Tensor) -> Tensor:
+        """Tap a linear layer whose weight cannot be watched."""
+        site = Site("linear", [(output, layers.outer(True))], input, all_but(1))
+        with compat.without_subclass_hooks():
+            return self._tap(output, site, [Part(name, 0, (output.shape[-1], input.shape[-1]))])
 
     def _watched(self, tensor: Any) -> Use | None:
         kind = type(tensor)
@@ -268,7 +280,7 @@ class Watcher:
         for name in names:
             self.rules[name].add(site.rule)
         self.shapes.append(tuple(output.shape[axis] for axis in rows))
-        self.taps_computed |= not all(isinstance(part.owner, str) for part in parts)
+        self.computed.update(n for x in parts if not isinstance(x.owner, str) for n in x.names)
         saved = None if site.saved is None else site.saved.detach()
         if saved is not None and site.rule in ("linear", "convolution", "experts"):
             saved = saved.to(output.dtype)  # as autocast has, which leaves the input free to change

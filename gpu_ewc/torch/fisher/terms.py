@@ -97,6 +97,8 @@ class Convolution(NamedTuple):
     padding: list[int]
     axes: list[tuple[int, int, int]]  # the kernel's size, stride and dilation
     groups: int
+    #: As in Outer. In a transposed convolution, `deltas` and `inputs` have changed places.
+    changing: int = 0
 
     def part(self, samples: slice | None, dtype: torch.dtype) -> Outer:
         patches, n = _taken(self.inputs, samples, dtype), len(self.axes)

@@ -132,4 +132,4 @@ class Tracing:
             else:
                 consume(tapped, arrangement, delta, saved)
 
-        self._run(vector, listen, retain or self._watcher.taps_computed)
+        self._run(vector, listen, retain or bool(self._watcher.computed))

@@ -23,7 +23,7 @@ from gpu_ewc.torch.fisher.terms import Convolution, Lookup, Outer, Term
 # ---- Matrix products
 
 
-def _outer(outputs_first: bool) -> Maker:
+def outer(outputs_first: bool) -> Maker:
     def make(delta: Tensor, x: Tensor, arrange: Arrange) -> Term:
         pair = arrange(delta), arrange(x)
         return Outer(*pair) if outputs_first else Outer(pair[1], pair[0], 1)
@@ -40,7 +40,7 @@ def _product(watched: Watched, x: Any, weight: Any, bias: Any, outputs: int) -> 
     if not (_is_dense(x) and weight.ndim == 2):
         return None
     use = watched(weight)
-    matrix = bool(use), weight, _outer(outputs == bool(use and use.transposed))
+    matrix = bool(use), weight, outer(outputs == bool(use and use.transposed))
     vector = in_order(watched, bias) and bias.shape == (weight.shape[outputs],), bias, summed
     return site("linear", x if use else None, all_but(1), matrix, vector)
 
@@ -70,7 +70,7 @@ def _experts(watched: Watched, x: Tensor, weight: Tensor, ends: Tensor) -> Site 
     use = watched(weight)
     if not (use and use.pure and _is_dense(x) and weight.ndim == 3):
         return None
-    return Site("experts", [(weight, _outer(use.transposed))], x, all_but(1), ends=ends)
+    return Site("experts", [(weight, outer(use.transposed))], x, all_but(1), ends=ends)
 
 
 def bmm(watched: Watched, input: Tensor, mat2: Tensor) -> Site | None:
@@ -116,7 +116,7 @@ def convolution(
 
     def kernel(delta: Tensor, x: Tensor, arrange: Arrange) -> Term:
         left, right = (x, delta) if transposed else (delta, x)
-        return Convolution(arrange(left), arrange(right), sides, axes, groups)
+        return Convolution(arrange(left), arrange(right), sides, axes, groups, int(transposed))
 
     weights = (in_order(watched, weight), weight, kernel)
     biases = (in_order(watched, bias), bias, summed_by_channel)

@@ -1,0 +1,153 @@
+"""One batch at a time: each tap's rows go into the sums, with no need to know whose they are."""
+
+import contextlib
+from collections import Counter
+from collections.abc import Iterable, Mapping
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from gpu_ewc._compat.torch import without_subclass_hooks
+from gpu_ewc.torch import _distributed, _quantised
+from gpu_ewc.torch._distributed import Ranks
+from gpu_ewc.torch.fisher import sharded
+from gpu_ewc.torch.fisher.arrangement import leading
+from gpu_ewc.torch.fisher.estimator import Estimator
+from gpu_ewc.torch.fisher.graph import Graph
+from gpu_ewc.torch.fisher.independence import Independence, precision_of
+from gpu_ewc.torch.fisher.kronecker.sums import Sums
+from gpu_ewc.torch.fisher.likelihood import Directions, first_samples
+from gpu_ewc.torch.fisher.objective import Objective
+from gpu_ewc.torch.fisher.rules.recurrent import NestedGradientError
+from gpu_ewc.torch.fisher.sharded import ShardedEstimator
+from gpu_ewc.torch.fisher.taps import Tapped, Watcher
+from gpu_ewc.torch.fisher.tracing import gradients_of
+
+
+class KroneckerEstimator:
+    """Parameters that the taps do not serve directly are odd, and get a per-sample diagonal."""
+
+    def __init__(
+        self, objective: Objective, parameters: Mapping[str, nn.Parameter], sums: Sums
+    ) -> None:
+        self._objective, self._parameters, self._sums = objective, parameters, sums
+        self._ranks = Ranks.sharding(objective.model)
+        self._watcher = Watcher(parameters)
+        self._names = {id(p): name for name, p in parameters.items()}
+        self._odd: set[str] = set()
+        self._for_odd: dict[frozenset[str], Estimator | ShardedEstimator] = {}
+        self._checked = objective.custom or bool(self._ranks.groups)
+        self.samples = self.predictions = 0
+        self.kinds: set[str] = set()
+
+    def run(self, data: Iterable[Any], most: int | None) -> None:
+        objective = self._objective
+
+        def parts() -> Iterable[Any]:
+            for given in data:
+                yield from objective.split(given, most and most - self.samples)
+
+        with contextlib.ExitStack() as stack:
+            stack.enter_context(_quantised.tapped(objective.model, self._names, self._watcher.tap))
+            if self._ranks.groups:
+                stack.enter_context(
+                    sharded.gathered(objective.model, self._parameters, self._adopt)
+                )
+            for part, counts in sharded.in_step(self._ranks, parts(), lambda: self.samples == most):
+                self._add(part, most and most - self.samples if counts else 0)
+
+    def _adopt(self, name: str, parameter: nn.Parameter) -> None:
+        self._names[id(parameter)] = name
+        self._watcher.adopt(name, parameter)
+
+    def _add(self, part: Any, room: int | None) -> None:
+        objective, watcher = self._objective, self._watcher
+        batch = objective.read(part)
+        try:
+            with watcher.watching():
+                with self._ranks.together():
+                    output = objective.checked(batch)
+                    count = len(output) if room is None else min(len(output), room)
+                    directions = objective.directions(batch, output) if len(output) else None
+                self._send(
+                    batch, output, directions and first_samples(directions, count, len(output))
+                )
+        except NestedGradientError:  # Taps would hide the second-order terms.
+            self._odd, self._watcher = set(self._parameters), Watcher({})
+            return self._add(part, room)
+        if not self._checked and len(output) > 1:
+            precision = precision_of(objective.model, watcher.dtypes)
+            device, self._checked = _distributed.compute_device(objective.model), True
+            Independence(objective, device, precision).can_split(batch, output.detach())
+        if directions and count:
+            self.samples += count
+            self.predictions += sum(directions.predictions[:count])
+            self.kinds.add(directions.kind)
+        return self._add_odd([part] if count else [], count)
+
+    def _send(self, batch: Any, output: Tensor, directions: Directions | None) -> None:
+        watcher, graph, passes = (
+            self._watcher,
+            Graph.of(output),
+            directions.passes if directions else 0,
+        )
+        self._odd |= watcher.computed | {self._names[x] for x in graph.leaves if x in self._names}
+        self._odd = set().union(*self._ranks.gathered(self._odd))
+        live: dict[tuple[str, int], Tensor] = {}
+
+        def listen(tapped: Tapped, delta: Tensor, saved: Tensor | None) -> None:
+            seen[tapped.names[0]] += 1
+            if turn < passes and delta.numel():
+                # Rows that no gradient reaches in any pass, such as padding, are left out.
+                reached = leading(delta != 0, tapped.rows)
+                reached = reached.reshape(reached.shape[: len(tapped.rows)].numel(), -1).any(1)
+                key = tapped.names[0], seen[tapped.names[0]]
+                live[key] = reached = reached | live.get(key, False)
+                counted = reached if turn + 1 == passes else None
+                with without_subclass_hooks():
+                    self._sums.add(tapped, delta, saved, counted, self._odd | watcher.computed)
+
+        watcher.listener, is_sharded = listen, bool(self._ranks.groups)
+        for turn in range(max(is_sharded, *self._ranks.gathered(passes))):
+            seen = Counter[str]()
+            if turn and is_sharded:  # FSDP2 has freed the parameters that this pass would need.
+                output = self._objective.checked(batch)
+            real = directions and turn < passes
+            vector = (
+                directions.get(turn, slice(None))
+                if directions and real
+                else torch.zeros_like(output)
+            )
+            retain = turn + 1 < passes and not is_sharded
+            gradients_of(output, vector, [watcher.token], graph.opaque, retain)
+        # Uses inside a reentrant checkpoint are not in the graph until the backward pass.
+        self._odd |= watcher.computed | {
+            n for n, p in self._parameters.items() if p.grad is not None
+        }
+
+    def _add_odd(self, data: list[Any], count: int) -> None:
+        if not (odd := frozenset().union(*self._ranks.gathered(self._odd))):
+            return
+        if odd not in self._for_odd:
+            kind = ShardedEstimator if self._ranks.groups else Estimator
+            parameters = {name: p for name, p in self._parameters.items() if name in odd}
+            self._for_odd[odd] = kind(self._objective, parameters)
+        estimator = self._for_odd[odd]
+        estimator.run(data, estimator.samples + count)
+
+    def diagonal(self, ranks: Ranks) -> dict[str, Tensor]:
+        """The whole sums of squares, over all ranks."""
+        own = {name: [total] for name, total in self._sums.diagonal.items()}
+        for estimator in self._for_odd.values():
+            for name, total in estimator.totals.result().items():
+                if isinstance(estimator, ShardedEstimator):  # Every rank has added to these.
+                    sharding = estimator.shardings.get(name)
+                    total = sharding.whole(total) if sharding else total
+                    total = total / len(ranks.gathered(None))
+                own.setdefault(name, []).append(total)
+        result = {}
+        for name in sorted({name for each in ranks.gathered(list(own)) for name in each}):
+            parts = [x.cpu() if ranks.groups else x for x in own.get(name, ())]
+            result[name] = sum(x for each in ranks.gathered(parts) for x in each)
+        return result
