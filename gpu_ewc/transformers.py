@@ -108,7 +108,8 @@ class EWCCallback(TrainerCallback):
             raise ValueError(f"{checkpoint} holds no EWC state. Consolidate or load one first.")
 
     def _require_equal_replicas(self, group: Any) -> None:
-        own = [float(f.sum(dtype=_model.wide(f))) for f in (self.ewc.fisher or {}).values()]
+        sections = filter(None, map(self.ewc.internals.export()[1].get, ("fisher", "diagonals")))
+        own = [float(x.sum(dtype=_model.wide(x))) for each in sections for x in each.arrays]
         ranks = Ranks([group], _distributed.compute_device(self.ewc.model))
         first, *others = map(torch.tensor, ranks.gathered(own))
         if any(x.shape != first.shape or not torch.allclose(x, first, 1e-3, 0) for x in others):

@@ -97,6 +97,8 @@ class Tasks:
         return saved.as_json(), {"fisher": fisher, "anchor": anchor, "new_fisher": self.estimate}
 
     def restore(self, settings: Mapping[str, Any], sections: Mapping[str, Section]) -> None:
+        if settings.get("curvature", "diagonal") != "diagonal":
+            raise ValueError("it holds Kronecker factors, which only gpu_ewc.torch.EWC can use.")
         strength, rule, constant, info = Saved.checked(settings, sections)
         active = None
         if "anchor" in sections:

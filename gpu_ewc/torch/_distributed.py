@@ -177,6 +177,11 @@ def shardings_of(tensors: Mapping[str, Tensor]) -> dict[str, Sharding]:
     return {name: sharding for name, t in tensors.items() if (sharding := Sharding.of(t))}
 
 
+def joined(parts: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> dict[str, Tensor]:
+    """This rank's parts, as DTensors where they are sharded."""
+    return {n: shardings[n].join(part) if n in shardings else part for n, part in parts.items()}
+
+
 def totals(values: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> dict[str, Tensor]:
     """Each entry summed over its parameter's shards, with one reduction for each layout."""
     result, layouts = dict(values), dict[Any, list[str]]()

@@ -1,13 +1,15 @@
 """The plain model inside its wrappers, and its parameters under their plain names."""
 
 from collections import defaultdict
-from collections.abc import Container, Iterator, Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Container, Iterable, Iterator, Mapping, Sequence
+from typing import Any, TypeVar
 
 import torch
 from torch import Tensor, nn
 
 from gpu_ewc._compat import torch as compat
+
+Item = TypeVar("Item")
 
 
 def is_a(value: Any, *names: str) -> bool:
@@ -69,6 +71,17 @@ def checked_targets(found: Mapping[str, nn.Parameter]) -> dict[str, nn.Parameter
         if not (parameter.is_floating_point() or is_packed(parameter)):
             raise TypeError(f"{name} has dtype {parameter.dtype}, but must be a real float.")
     return dict(found)
+
+
+def connected(items: Iterable[Item], names: Callable[[Item], Iterable[str]]) -> list[list[Item]]:
+    """The smallest groups such that no parameter is named in two."""
+    groups: dict[str, tuple[set[str], list[Item]]] = {}
+    for item in items:
+        met = {id(groups[name]): groups[name] for name in names(item) if name in groups}
+        joined = set(names(item)).union(*(known for known, _ in met.values()))
+        group = joined, [*(other for _, others in met.values() for other in others), item]
+        groups.update(dict.fromkeys(sorted(joined), group))
+    return [members for _, members in {id(group): group for group in groups.values()}.values()]
 
 
 def wide_zeros(like: Tensor) -> Tensor:

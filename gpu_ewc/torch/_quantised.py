@@ -13,7 +13,9 @@ from gpu_ewc.torch._model import is_packed
 
 def layers(model: nn.Module) -> dict[Tensor, Any]:
     """Each such layer, by its weight."""
-    weights = ((members(module)[0].get("weight"), module) for module in model.modules())
+    weights: Iterator[tuple[Any, nn.Module]] = (
+        (members(module)[0].get("weight"), module) for module in model.modules()
+    )
     return {weight: module for weight, module in weights if is_packed(weight)}
 
 

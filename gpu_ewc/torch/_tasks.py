@@ -8,16 +8,31 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor, nn
 
-from gpu_ewc._checkpoint.schema import Contents, Section, require_shapes
+from gpu_ewc import _settings
+from gpu_ewc._checkpoint.schema import Contents, Holds, Schema, Section, require_shapes
 from gpu_ewc._compat import torch as compat
 from gpu_ewc._interrupts import completely
-from gpu_ewc._state.merging import Rule
 from gpu_ewc._state.tasks import SCHEMA, Saved
 from gpu_ewc.torch import _checkpoint, _distributed, _model, _statistics, _tracking
-from gpu_ewc.torch._curvature import Curvature
+from gpu_ewc.torch._curvature import Curvature, Recipe
+from gpu_ewc.torch._curvature.diagonal import Diagonal
+from gpu_ewc.torch._curvature.kronecker import Kronecker
 from gpu_ewc.torch._distributed import Ranks, Sharding
 from gpu_ewc.torch._protector import Protector
 from gpu_ewc.torch._tracking import Known, View
+
+_KINDS: dict[str, type[Curvature]] = {"diagonal": Diagonal, "kronecker": Kronecker}
+_OF_KRONECKER = dict.fromkeys(("weights", "directions", "low_rank"), Holds.VALUES)
+
+
+def kind_for(name: Any, recipe: Recipe) -> type[Curvature]:
+    name = _settings.choice("curvature", name, tuple(_KINDS))
+    if name == "kronecker" and recipe.rule.mode == "separate":
+        raise ValueError(
+            'mode="separate" needs curvature="diagonal": a sum of Kronecker terms with their own '
+            'anchors has no constant size. Use mode="online".'
+        )
+    return _KINDS[name]
 
 
 class _State(NamedTuple):
@@ -32,7 +47,7 @@ class _State(NamedTuple):
 
 
 class TaskProtector(Protector):
-    schema = SCHEMA
+    schema = Schema(SCHEMA.kind, {**SCHEMA.sections, **_OF_KRONECKER, "diagonals": Holds.FISHER})
 
     def __init__(
         self,
@@ -40,11 +55,11 @@ class TaskProtector(Protector):
         strength: Any,
         hold_statistics: Any,
         kind: type[Curvature],
-        rule: Rule,
-        backend: str | None,
+        recipe: Recipe,
     ) -> None:
         super().__init__(model, strength, hold_statistics)
-        self._kind, self.rule, self.backend = kind, rule, backend
+        self.kind, self.recipe = kind, recipe
+        kind.require(self._view)
         self.curvature: Curvature | None = None
         self.info: dict[str, Any] | None = None
         self._unprotected: list[str] | None = None  # that have not been named yet
@@ -57,7 +72,8 @@ class TaskProtector(Protector):
         return self.curvature.protected() if self.curvature else ()
 
     def _fitting(self, view: View, names: Mapping[str, str]) -> Callable[[], None]:
-        with torch.no_grad():
+        self.kind.require(view)
+        with torch.no_grad(), compat.no_autocast():
             fitted = self.curvature and self.curvature.fitted(view, names)
 
         def change() -> None:
@@ -68,6 +84,7 @@ class TaskProtector(Protector):
     def terms(self) -> Curvature | None:
         if not self.curvature:
             return None
+        self._fitted = self._fitted and not self.curvature.is_stale()
         view = self.view()
         self.known.require_ties(view)
         if self._unprotected is None:
@@ -89,10 +106,11 @@ class TaskProtector(Protector):
     def consolidate(
         self,
         batches: Iterable[Any] | None,
-        given: Mapping[str, Any] | None,
+        given: Any,
         options: dict[str, Any],
     ) -> None:
-        view = self.view() if self.rule.accumulates else self.look()
+        accumulates = self.recipe.rule.accumulates
+        self.kind.require(view := self.view() if accumulates else self.look())
         if batches is not None or view is not self._view:
             _distributed.refuse_unsupported(self.wrapper)
         estimate: Any = given
@@ -100,14 +118,12 @@ class TaskProtector(Protector):
             options.setdefault("parameters", view.trainable() or None)
             if "process_group" not in options:
                 options["process_group"] = _distributed.replica_group(self.wrapper, search=True)
-            estimate = self._kind.estimate(self.model, batches, **options)
-            view = self.view() if self.rule.accumulates else self.look()
+            estimate = self.kind.estimate(self.model, batches, self.recipe, **options)
+            view = self.view() if accumulates else self.look()
         info = json.loads(json.dumps(getattr(estimate, "info", {"method": "given"})))
-        old, ranks = self.curvature if self.rule.accumulates else None, Ranks.sharding(self.model)
+        old, ranks = self.curvature if accumulates else None, Ranks.sharding(self.model)
         with torch.no_grad(), compat.no_autocast():
-            new = self._kind.merged(
-                old, estimate, view, self.rule, self.backend, ranks, given is None
-            )
+            new = self.kind.merged(old, estimate, view, self.recipe, ranks, given is None)
         names = new.protected()
         if not any(map(new.matters, sorted(names, key=lambda n: view.parameters[n].numel()))):
             raise ValueError("The Fisher is zero everywhere, so it would protect nothing.")
@@ -154,11 +170,15 @@ class TaskProtector(Protector):
     def export(self) -> Contents:
         self.view()
         curvature = self.curvature
-        saved = Saved(self.strength, self.rule, curvature.constant if curvature else 0.0, self.info)
-        sections: dict[str, Any] = dict.fromkeys(self.schema.sections)
+        saved = Saved(
+            self.strength, self.recipe.rule, curvature.constant if curvature else 0.0, self.info
+        )
+        sections: dict[str, Any] = dict.fromkeys(SCHEMA.sections)
         sections |= curvature.sections() if curvature else {}
         sections["statistics"] = _statistics.as_section(self.statistics.values())
-        return saved.as_json() | self._model_settings(), sections
+        own = {"curvature": self.kind.name, "rank": self.recipe.rank}
+        own |= curvature.settings() if curvature else {}
+        return saved.as_json() | self._model_settings() | own, sections
 
     def own_parts(self, sections: Mapping[str, Section]) -> dict[str, Section]:
         """This rank's part of whole sections, provided that they fit the model."""
@@ -178,19 +198,25 @@ class TaskProtector(Protector):
         view, curvature, statistics = self.look(), None, {}
         with Ranks.sharding(self.model).together():
             sections = parts()
-            strength, rule, constant, info = Saved.checked(settings, sections)
+            strength, rule, _, info = Saved.checked(settings, sections)
+            rank = _settings.count("rank", settings.get("rank", self.recipe.rank), 1)
+            recipe = Recipe(rule, rank, self.recipe.backend)
+            kind = kind_for(settings.get("curvature", "diagonal"), recipe)
+            kind.require(view)
             if "new_fisher" in sections:
                 raise ValueError(
                     "it holds an estimate that was never consolidated, which would be lost."
                 )
-            names = sections["anchor"].structure.places if "anchor" in sections else {}
-            known, hold = Known.saved(settings, view, names), self._saved_hold(settings)
-            if names:
-                curvature = self._kind.read(sections, constant, view, self.backend)
+            if "anchor" in sections or "diagonals" in sections:
+                with torch.no_grad(), compat.no_autocast():
+                    curvature = kind.read(sections, settings, view, recipe)
                 statistics = _statistics.saved(settings, sections, view)
+            known = Known.saved(settings, view, curvature.protected() if curvature else ())
+            hold = self._saved_hold(settings)
 
         def change() -> None:
-            self.rule, self._strength, self.hold_statistics = rule, strength, hold
+            self.kind, self.recipe = kind, recipe
+            self._strength, self.hold_statistics = strength, hold
             self._install(_State(curvature, info, known, statistics, view, False))
 
         completely(change)

@@ -9,15 +9,16 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpu_ewc import _backends
+from gpu_ewc import _backends, _settings
 from gpu_ewc._checkpoint import schema
 from gpu_ewc._checkpoint.schema import Section
 from gpu_ewc._state.merging import Rule
 from gpu_ewc.torch import _checkpoint
-from gpu_ewc.torch._curvature.diagonal import Diagonal
-from gpu_ewc.torch._distributed import Ranks, Sharding, local
+from gpu_ewc.torch._curvature import Recipe
+from gpu_ewc.torch._distributed import Ranks, Sharding, joined, local
 from gpu_ewc.torch._front import OnModel
-from gpu_ewc.torch._tasks import TaskProtector
+from gpu_ewc.torch._tasks import TaskProtector, kind_for
+from gpu_ewc.torch.fisher.kronecker.blocks import KroneckerFisher
 
 
 class EWC(OnModel[TaskProtector]):
@@ -32,8 +33,14 @@ class EWC(OnModel[TaskProtector]):
     model : torch.nn.Module
     ewc_lambda : float
         The strength λ.
+    curvature : {"diagonal", "kronecker"}, optional
+        By default the diagonal Fisher. "kronecker" makes a weight matrix's penalty
+        λ/2 · tr(Δᵀ G Δ A), which forgets less, and under LoRA keeps nothing of a weight's size.
+    rank : int
+        The directions that are kept of each of those factors.
     mode, decay, fisher_dtype, backend
-        As in `gpu_ewc.ElasticWeightConsolidation`, but `mode` is "online" by default.
+        As in `gpu_ewc.ElasticWeightConsolidation`, but `mode` is "online" by default. With
+        "kronecker", "separate" is refused, and the last two apply only to its diagonal part.
     hold_statistics : bool
         Whether BatchNorm and its kin use and keep their consolidated running statistics while the
         penalty is active, whatever `model.train()` does.
@@ -59,6 +66,8 @@ class EWC(OnModel[TaskProtector]):
         model: nn.Module,
         ewc_lambda: float,
         *,
+        curvature: str | None = None,
+        rank: int = 64,
         mode: str = "online",
         decay: float = 1.0,
         hold_statistics: bool = True,
@@ -66,13 +75,15 @@ class EWC(OnModel[TaskProtector]):
         backend: str | None = None,
     ) -> None:
         rule, backend = Rule.checked(mode, decay, fisher_dtype), _backends.check_name(backend)
-        self.internals = TaskProtector(model, ewc_lambda, hold_statistics, Diagonal, rule, backend)
+        recipe = Recipe(rule, _settings.count("rank", rank, 1), backend)
+        kind = kind_for("diagonal" if curvature is None else curvature, recipe)
+        self.internals = TaskProtector(model, ewc_lambda, hold_statistics, kind, recipe)
 
     def consolidate(
         self,
         batches: Iterable[Any] | None = None,
         *,
-        fisher: Mapping[str, Tensor] | None = None,
+        fisher: Mapping[str, Tensor] | KroneckerFisher | None = None,
         **options: Any,
     ) -> None:
         """End a task: take in its Fisher, and anchor the weights. If it fails, nothing changes.
@@ -80,9 +91,9 @@ class EWC(OnModel[TaskProtector]):
         Parameters
         ----------
         batches : iterable, optional
-            The task's data, on which `diagonal_fisher` estimates the Fisher.
-        fisher : dict, optional
-            In place of `batches`, a ready Fisher for every trainable parameter, by name.
+            The task's data, on which `diagonal_fisher` or `kronecker_fisher` estimates the Fisher.
+        fisher : dict or KroneckerFisher, optional
+            In place of `batches`, a ready Fisher for every trainable parameter.
         **options
             `kind`, `distribution`, `log_likelihood`, `max_samples`, `generator`, `parameters`,
             `process_group` and `progress`, as in `diagonal_fisher`.
@@ -122,19 +133,25 @@ class EWC(OnModel[TaskProtector]):
         """Drop the Fisher and the anchor, and let the normalisation layers' statistics move."""
         self.internals.reset()
 
-    def _named(self, section: str) -> dict[str, Tensor] | None:
-        shardings, curvature = self.internals.shardings(), self.internals.curvature
-        return curvature and _joined(curvature.sections()[section].by_key(), shardings)  # type: ignore[return-value]
+    @property
+    def curvature(self) -> str:
+        """The kind of curvature: "diagonal" or "kronecker"."""
+        return self.internals.kind.name
 
     @property
-    def fisher(self) -> dict[str, Tensor] | None:
-        """F by name, or None until consolidated. Under FSDP2 these are DTensors."""
-        return self._named("fisher")
+    def fisher(self) -> Any:
+        """F by name, or a `KroneckerFisher`. None until consolidated. FSDP2's are DTensors."""
+        self.internals.view()
+        return self.internals.curvature and self.internals.curvature.fisher()
 
     @property
     def anchor(self) -> dict[str, Tensor] | None:
-        """θ* by name, or None until consolidated. Under FSDP2 these are DTensors."""
-        return self._named("anchor")
+        """θ* by name, or None until consolidated. Under FSDP2 these are DTensors.
+
+        Kronecker curvature keeps none for a frozen weight with adapters.
+        """
+        shardings, curvature = self.internals.shardings(), self.internals.curvature
+        return joined(curvature.anchor(), shardings) if curvature else None
 
     @property
     def fisher_info(self) -> dict[str, Any] | None:
@@ -151,19 +168,20 @@ class EWC(OnModel[TaskProtector]):
         """The backend in use. Until there is state it is the one that was asked for, or None."""
         state = self.internals
         if not state.curvature:
-            return state.backend
-        anchor = state.curvature.sections()["anchor"]
-        return _backends.summary(state.backend, anchor.library, anchor.layouts)
+            return state.recipe.backend
+        arrays = next(iter(state.curvature.sections().values()))
+        return _backends.summary(state.recipe.backend, arrays.library, arrays.layouts)
 
     def _state_dict(self) -> dict[str, Any]:
         state, shardings = super()._state_dict(), self.internals.shardings()
-        for section in self.internals.schema.sections:
-            state[section] = state[section] and _joined(state[section], shardings)
+        for section in filter(state.get, self.internals.schema.sections):
+            state[section] = joined(state[section], shardings)
         return state
 
     def _load_state_dict(self, state: Mapping[str, Any]) -> None:
-        anchor = state.get("anchor")
-        if not (isinstance(anchor, Mapping) and any(map(Sharding.of, anchor.values()))):
+        anchors = [x for x in map(state.get, ("anchor", "weights")) if isinstance(x, Mapping)]
+        anchor = {name: tensor for each in anchors for name, tensor in each.items()}
+        if not any(map(Sharding.of, anchor.values())):
             return super()._load_state_dict(state)
         own, view = self.internals.schema, self.internals.look()
 
@@ -198,7 +216,3 @@ class EWC(OnModel[TaskProtector]):
                 header, whole = stack.enter_context(_checkpoint.opened(path, state.schema))
                 state.schema.check_values(parts := state.own_parts(whole))
             return state.restore_parts(header, lambda: parts)
-
-
-def _joined(parts: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> dict[str, Tensor]:
-    return {n: shardings[n].join(part) if n in shardings else part for n, part in parts.items()}

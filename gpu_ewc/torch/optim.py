@@ -184,7 +184,7 @@ class AdamW(torch.optim.AdamW):
             if len(self._passes) > 64:
                 self._passes.clear()
             like = Buffers.of(columns[2], "exp_avg")
-            backend = self._ewc.internals.backend if self._ewc else None
+            backend = self._ewc.internals.recipe.backend if self._ewc else None
             self._passes[key] = Pass(formulas.adamw, _COLUMNS, [], backend, like=like)
         return self._passes[key]
 

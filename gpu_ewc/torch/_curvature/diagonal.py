@@ -1,11 +1,11 @@
 """The diagonal Fisher as a curvature."""
 
 import functools
-from collections.abc import Callable, Collection, Mapping, Sequence
-from typing import Any, ClassVar, Self
+from collections.abc import Collection, Iterable, Mapping, Sequence
+from typing import Any, Self
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from gpu_ewc._arrays.buffers import Buffers
 from gpu_ewc._arrays.tree import label
@@ -15,9 +15,9 @@ from gpu_ewc._compat.torch import no_autocast
 from gpu_ewc._ops import formulas
 from gpu_ewc._ops.checks import require_shape
 from gpu_ewc._ops.plan import Pass
-from gpu_ewc._state.merging import Rule
 from gpu_ewc._state.quadratic import Quadratic
 from gpu_ewc.torch import _distributed, _model
+from gpu_ewc.torch._curvature import Recipe
 from gpu_ewc.torch._distributed import Ranks, Sharding, local, locals_of
 from gpu_ewc.torch._step.terms import Group, Job, Step, damp, diagonal_jobs, padded
 from gpu_ewc.torch._tracking import View
@@ -27,8 +27,7 @@ from gpu_ewc.torch.fisher import diagonal_fisher
 class Diagonal:
     """`Curvature` says what each member is for."""
 
-    estimate: ClassVar[Callable[..., Mapping[str, Any]]] = staticmethod(diagonal_fisher)
-    learns = False
+    name, learns = "diagonal", False
 
     def __init__(self, quadratic: Quadratic, view: View, shardings: Mapping[str, Sharding]) -> None:
         self.quadratic, self._view, self.shardings = quadratic, view, shardings
@@ -52,24 +51,44 @@ class Diagonal:
     def sections(self) -> dict[str, Buffers]:
         return {"fisher": self.quadratic.fisher, "anchor": self.quadratic.anchor}
 
+    def settings(self) -> dict[str, Any]:
+        return {}
+
+    def fisher(self) -> dict[str, Tensor]:
+        return _distributed.joined(self.quadratic.fisher.by_key(), self.shardings)
+
+    def anchor(self) -> dict[str, Tensor]:
+        return self.quadratic.anchor.by_key()
+
+    def is_stale(self) -> bool:
+        return False
+
     # ---- Making one
+
+    @staticmethod
+    def require(view: View) -> None:
+        _require_merged_values(view, view.adapted)
+
+    @staticmethod
+    def estimate(model: nn.Module, batches: Iterable[Any], recipe: Recipe, **options: Any) -> Any:
+        return diagonal_fisher(model, batches, **options)
 
     @classmethod
     def merged(
         cls,
         old: Self | None,
-        estimate: Mapping[str, Any],
+        estimate: Any,
         view: View,
-        rule: Rule,
-        backend: str | None,
+        recipe: Recipe,
         ranks: Ranks,
         spare: bool,
     ) -> Self:
-        before = old.quadratic if old else None
+        before, rule, backend = old.quadratic if old else None, recipe.rule, recipe.backend
         with ranks.together():
             given = estimate if spare else _checked(estimate, view)
             kept = old.protected() if old else ()
             names = [name for name in view.parameters if name in given or name in kept]
+            _require_merged_values(view, names)
             weights = {name: _weights(view, name) for name in names}
             fisher = {name: _part(given.get(name), view, name, weights[name]) for name in names}
             own = {id(weights[name]) for name in view.adapted.keys() & weights.keys()}
@@ -86,15 +105,21 @@ class Diagonal:
 
     @classmethod
     def read(
-        cls, sections: Mapping[str, Section], constant: float, view: View, backend: str | None
+        cls,
+        sections: Mapping[str, Section],
+        settings: Mapping[str, Any],
+        view: View,
+        recipe: Recipe,
     ) -> Self:
         fisher, anchor = sections["fisher"].read(), sections["anchor"].read()
         shardings = {n: view.shardings[n] for n in anchor.structure.keys if n in view.shardings}
-        return cls(Quadratic(fisher, anchor, constant, True, backend), view, shardings)
+        constant = float(settings["constant"])
+        return cls(Quadratic(fisher, anchor, constant, True, recipe.backend), view, shardings)
 
     def fitted(self, view: View, names: Mapping[str, str]) -> Self:
         quadratic = self.quadratic.renamed(names) if names else self.quadratic
         keys = quadratic.anchor.structure.keys
+        _require_merged_values(view, keys)
         before = {names.get(name, name): sharding for name, sharding in self.shardings.items()}
         shardings = {name: view.shardings[name] for name in keys if name in view.shardings}
         if shardings != before:
@@ -209,6 +234,22 @@ class Diagonal:
         return self._terms_of(params)[formulas.protected_adamw]
 
 
+def _require_merged_values(view: View, names: Iterable[str]) -> None:
+    tied = set(view.aliases.values())
+    for name in filter(view.adapted.__contains__, names):
+        if name in tied:
+            raise TypeError(
+                f"{name} is tied to another weight and has a LoRA adapter, so it has no single "
+                'merged value for a diagonal. Pass curvature="kronecker", or leave it out of '
+                "target_modules."
+            )
+        if _model.is_packed(view.parameters[name]):
+            raise TypeError(
+                f"{name} is quantised and has a LoRA adapter, but a diagonal needs its merged "
+                'value. Pass curvature="kronecker".'
+            )
+
+
 def _weights(view: View, name: str) -> Tensor:
     """This rank's part of the value that is penalised."""
     return view.adapted[name].merged() if name in view.adapted else local(view.parameters[name])
@@ -217,7 +258,9 @@ def _weights(view: View, name: str) -> Tensor:
 def _checked(fisher: Any, view: View) -> dict[str, Tensor]:
     """A ready Fisher under the view's names."""
     if not isinstance(fisher, Mapping):
-        raise TypeError(f"fisher must be a dict of tensors by name, not {type(fisher).__name__}.")
+        advice = ' Pass curvature="kronecker" to EWC.' * _model.is_a(fisher, "KroneckerFisher")
+        kind = type(fisher).__name__
+        raise TypeError(f"fisher must be a dict of tensors by name, not {kind}.{advice}")
     given = {n if n in view.parameters else peft.plain_name(str(n)): v for n, v in fisher.items()}
     if unknown := [name for name in given if name not in view.parameters]:
         advice = " For LoRA, give the Fisher of the base weights." * bool(view.adapted)

@@ -22,17 +22,6 @@ _Gradients = dict[str | Computed, Tensor]
 _BUDGET = 1 << 23
 
 
-def connected(shares: Sequence[tuple[Part, Term]]) -> list[list[tuple[Part, Term]]]:
-    """The smallest groups such that no parameter has terms in two."""
-    groups: dict[str, tuple[set[str], list[tuple[Part, Term]]]] = {}
-    for share in shares:
-        met = {id(groups[name]): groups[name] for name in share[0].names if name in groups}
-        names = set(share[0].names).union(*(names for names, _ in met.values()))
-        joined = [share, *(other for _, others in met.values() for other in others)]
-        groups.update(dict.fromkeys(names, (names, joined)))
-    return [joined for _, joined in {id(group): group for group in groups.values()}.values()]
-
-
 def chunks(
     shares: Sequence[tuple[Part, Term]], parameters: Mapping[str, Tensor]
 ) -> Iterator[tuple[Part, list[Term]]]:

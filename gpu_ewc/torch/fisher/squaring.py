@@ -8,6 +8,7 @@ from typing import NamedTuple
 
 from torch import Tensor
 
+from gpu_ewc.torch._model import connected
 from gpu_ewc.torch.fisher import pullback
 from gpu_ewc.torch.fisher.arrangement import Arrangement, Ragged, Regular
 from gpu_ewc.torch.fisher.rules.site import Maker
@@ -123,7 +124,7 @@ class Squaring:
         slow = self._tracing.slow
         terms = [(x.part, x.term()) for x in self._whole if not slow.issuperset(x.part.names)]
         self._whole, self._seen = [], Counter()
-        for group in pullback.connected(terms):
+        for group in connected(terms, lambda share: share[0].names):
             for part, summands in pullback.chunks(group, self._parameters):
                 if part.owner not in slow:
                     self._totals.add(part, summands)

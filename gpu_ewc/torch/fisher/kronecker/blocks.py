@@ -51,6 +51,10 @@ class Block(NamedTuple):
         """Of the inputs, with the bias, and of the outputs."""
         return self.shape[self.input_axis] + bool(self.bias), self.shape[3 - self.input_axis]
 
+    def is_all_of(self, shape: tuple[int, ...]) -> bool:
+        """Whether it is one matrix that has all of a weight of this shape."""
+        return self.shape == (1, shape[0], math.prod(shape[1:]))
+
     def ranges(self) -> list[tuple[str, int, int]]:
         """The weight's elements and the bias's, as a name, a start and a stop."""
         found = [(self.name, self.start, self.start + math.prod(self.shape))]

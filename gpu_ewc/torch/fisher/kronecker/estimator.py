@@ -19,7 +19,7 @@ from gpu_ewc.torch.fisher.independence import Independence, precision_of
 from gpu_ewc.torch.fisher.kronecker.sums import Sums
 from gpu_ewc.torch.fisher.likelihood import Directions, first_samples
 from gpu_ewc.torch.fisher.objective import Objective
-from gpu_ewc.torch.fisher.rules.recurrent import NestedGradientError
+from gpu_ewc.torch.fisher.rules.site import NestedGradientError
 from gpu_ewc.torch.fisher.sharded import ShardedEstimator
 from gpu_ewc.torch.fisher.taps import Tapped, Watcher
 from gpu_ewc.torch.fisher.tracing import gradients_of
@@ -33,7 +33,7 @@ class KroneckerEstimator:
     ) -> None:
         self._objective, self._parameters, self._sums = objective, parameters, sums
         self._ranks = Ranks.sharding(objective.model)
-        self._watcher = Watcher(parameters)
+        self._watcher = Watcher(parameters, objective.is_in_batch)
         self._names = {id(p): name for name, p in parameters.items()}
         self._odd: set[str] = set()
         self._for_odd: dict[frozenset[str], Estimator | ShardedEstimator] = {}
@@ -74,7 +74,7 @@ class KroneckerEstimator:
                     batch, output, directions and first_samples(directions, count, len(output))
                 )
         except NestedGradientError:  # Taps would hide the second-order terms.
-            self._odd, self._watcher = set(self._parameters), Watcher({})
+            self._odd, self._watcher = set(self._parameters), Watcher({}, objective.is_in_batch)
             return self._add(part, room)
         if not self._checked and len(output) > 1:
             precision = precision_of(objective.model, watcher.dtypes)
@@ -149,5 +149,5 @@ class KroneckerEstimator:
         result = {}
         for name in sorted({name for each in ranks.gathered(list(own)) for name in each}):
             parts = [x.cpu() if ranks.groups else x for x in own.get(name, ())]
-            result[name] = sum(x for each in ranks.gathered(parts) for x in each)
+            result[name] = torch.stack([x for each in ranks.gathered(parts) for x in each]).sum(0)
         return result

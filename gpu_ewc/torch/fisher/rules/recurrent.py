@@ -234,11 +234,11 @@ def _layers(function: Any, x: Tensor, *args: Any) -> Any:
         weights = [w.detach() for w in params[first * each : (first + sides) * each]]
         with torch.no_grad(), warnings.catch_warnings():
             warnings.filterwarnings("ignore", "RNN module weights are not part")
-            given = x.detach(), *sizes, start if len(start) > 1 else start[0], weights
-            options = has_biases, 1, 0.0, False, both
-            states, *last = (
-                function(*given, *options) if packed else function(*given, *options, False)
-            )
+            given = x.detach().transpose(0, 1) if batch_first else x.detach()
+            state = start if len(start) > 1 else start[0]
+            options = weights, has_biases, 1, 0.0, False, both, *(() if packed else [batch_first])
+            found, *last = function(given, *sizes, state, *options)
+        states = found.transpose(0, 1).contiguous() if batch_first else found
         outputs = []
         for side, part in enumerate(states.chunk(sides, -1)):
             k, results = first + side, [part, *(state[side] for state in last)]
@@ -247,7 +247,9 @@ def _layers(function: Any, x: Tensor, *args: Any) -> Any:
             outputs.append(output)
             lasts.append(ends)
         x = torch.cat(outputs, -1) if both else outputs[0]
-    return x.transpose(0, 1) if batch_first else x, *map(torch.stack, zip(*lasts))
+    x = x.transpose(0, 1) if batch_first else x
+    # The model may rely on the memory order that PyTorch's kernel gives.
+    return x.contiguous() if found.is_contiguous() else x, *map(torch.stack, zip(*lasts))
 
 
 def _cell(function: Any, x: Tensor, state: Any, on_x: Tensor, on_h: Tensor, *biases: Any) -> Any:
