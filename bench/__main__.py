@@ -9,8 +9,15 @@ from pathlib import Path
 
 from . import gpu, runner
 
-TIMINGS = "core", "fisher", "layers", "optimizer", "sweep", "host"
-EXPERIMENTS = "split-mnist", "split-mnist-time", "permuted-mnist", "drift", "frontier"
+TIMINGS = "core", "fisher", "layers", "kronecker", "optimizer", "sweep", "host"
+EXPERIMENTS = (
+    "split-mnist",
+    "split-mnist-time",
+    "permuted-mnist",
+    "ten-permutations",
+    "drift",
+    "frontier",
+)
 
 
 def main():

@@ -1,30 +1,58 @@
-"""What distilgpt2 forgets of English while it learns Python, under each way to hold it back."""
+"""How far a language model drifts on English while it learns Python, under each way to hold it."""
 
 import copy
 import functools
+import itertools
 import re
 import sysconfig
+import time
 from pathlib import Path
+from typing import NamedTuple
 
 import peft
 import torch
+from torch.nn import functional
 from transformers import AutoModelForCausalLM, AutoTokenizer
 
 from examples import finetune_lm as example
-from gpu_ewc.torch import EWC, diagonal_fisher
-from gpu_ewc.transformers import EWCCallback, generated_batches
+from gpu_ewc.torch import EWC, kronecker_fisher
+from gpu_ewc.transformers import generated_batches
 
-MODEL, STEPS = "distilbert/distilgpt2", 60
-#: Method, learning rate and λ.
-RUNS = [
-    *(("lower learning rate", rate, 0) for rate in (2e-4, 5e-5, 2e-5)),
-    *(("L2", 2e-4, strength) for strength in (0.01, 0.1)),
-    *(("EWC", 2e-4, strength) for strength in (3, 10, 100)),
-    *(("EWC, lower rate", 7e-5, strength) for strength in (3, 10, 30)),
-    *(("EWC, generated text", 2e-4, strength) for strength in (10, 100)),
-    *(("LoRA", rate, 0) for rate in (2e-3, 5e-4)),
-    *(("LoRA with EWC", 2e-3, strength) for strength in (3, 30)),
-]
+from . import mnist
+
+
+class Setup(NamedTuple):
+    model: str
+    lora: bool
+    rate: float
+    steps: int
+    #: The values of λ for the diagonal and for Kronecker factors.
+    diagonal: tuple[float, ...]
+    kronecker: tuple[float, ...]
+
+
+GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
+SETUPS = {
+    "distilgpt2, LoRA": Setup(GPT2, True, 2e-3, 60, (3, 1, 10), (100, 30, 400)),
+    "distilgpt2, full": Setup(GPT2, False, 1e-4, 60, (3, 1, 10), (30, 100, 300)),
+    "SmolLM2, LoRA": Setup(SMOL, True, 1e-3, 60, (3, 1, 10), (100, 30, 400)),
+    "distilgpt2, LoRA, 240 steps": Setup(GPT2, True, 2e-3, 240, (3, 1, 10), (100, 30, 400)),
+}
+SEEDS = 0, 1
+NONE, SHRINK, REPLAY = "lower learning rate", "shrinking the update", "replay"
+DIAGONAL, KRONECKER, EXACT = "diagonal", "Kronecker", "Kronecker, exact directions"
+
+
+def settings(setup):
+    """Each method with a share of the learning rate, a λ, or the weight of replay's KL."""
+    (diagonal, *_), (kronecker, *_) = setup.diagonal, setup.kronecker
+    yield from ((NONE, share) for share in (1, 0.3))
+    yield from ((DIAGONAL, strength) for strength in setup.diagonal)
+    yield from ((KRONECKER, strength) for strength in setup.kronecker)
+    yield from [(REPLAY, 1), (REPLAY, 4), ("replay on every fourth step", 1)]
+    yield from [("Kronecker and replay", kronecker), (EXACT, kronecker)]
+    for method, value in (DIAGONAL, diagonal), (KRONECKER, kronecker), (REPLAY, 1):
+        yield f"{method}, generated text", value
 
 
 def python_source():
@@ -33,46 +61,112 @@ def python_source():
     return "".join(files[i].read_text("utf-8") for i in torch.randperm(len(files))[:60])
 
 
-def main(path, device, quick, only="", earlier=()):
-    """With `only`, the methods that do not match it keep their `earlier` runs."""
-    tokenizer = AutoTokenizer.from_pretrained(MODEL)
-    old, old_held = example.sequences(Path(path).read_text("utf-8"), tokenizer)
-    new, new_held = example.sequences(python_source(), tokenizer)
-    start = AutoModelForCausalLM.from_pretrained(MODEL).to(device)
+def predictions(model, rows):
+    return model(rows, use_cache=False).logits[:, :-1].flatten(0, 1).log_softmax(1)
 
-    def losses(model):
-        return {
-            k: example.held_out_loss(model, x) for k, x in (("old", old_held), ("new", new_held))
-        }
 
-    count = 2 if quick else example.FISHER_SAMPLES
-    written = generated_batches(start, count, example.LENGTH, batch_size=64)
-    real = diagonal_fisher(start, old[:count].split(8))
+def divergence(now, before):
+    """KL(before ‖ now), in nats for each token."""
+    return functional.kl_div(now, before, reduction="batchmean", log_target=True)
 
-    @functools.cache
-    def fisher(method):
-        if method == "L2":
-            return {name: torch.ones(()).expand_as(values) for name, values in real.items()}
-        if "generated" in method:
-            return diagonal_fisher(start, torch.cat([b["input_ids"] for b in written]).split(8))
-        return real
 
-    runs = [run for run in earlier if not re.search(only, run["method"])]
-    for method, rate, strength in RUNS[::5] if quick else RUNS:
-        if not re.search(only, method):
-            continue
+class Problem:
+    """A model as it starts, with the texts, and what is estimated on it."""
+
+    def __init__(self, path, name, lora, device, quick):
+        tokenizer, self.lora = AutoTokenizer.from_pretrained(name), lora
+        texts = Path(path).read_text("utf-8"), python_source()
+        (old, old_held), (self.new, new_held) = (example.sequences(x, tokenizer) for x in texts)
+        count, held = (2, 2) if quick else (example.FISHER_SAMPLES, example.HELD_OUT)
+        self.start = AutoModelForCausalLM.from_pretrained(name, dtype=torch.float32).to(device)
+        self._old, self.new_held = old[:count].to(device), new_held[:held]
+        with torch.no_grad():
+            parts = old_held[:held].to(device).split(8)
+            self.before = [(rows, predictions(self.start.eval(), rows)) for rows in parts]
+        self.old, self.fisher = functools.cache(self._source), functools.cache(self._estimate)
+
+    def model(self, seed):
+        torch.manual_seed(seed)
+        model = copy.deepcopy(self.start)
+        options = {"target_modules": "all-linear", "fan_in_fan_out": "gpt2" in model.name_or_path}
+        config = peft.LoraConfig(r=16, lora_alpha=32, task_type="CAUSAL_LM", **options)
+        return peft.get_peft_model(model, config) if self.lora else model
+
+    def _source(self, generated):
+        if not generated:
+            return self._old
         torch.manual_seed(0)
-        model, callbacks = copy.deepcopy(start), []
-        if "LoRA" in method:
-            options = {"target_modules": "all-linear", "fan_in_fan_out": True, "lora_alpha": 32}
-            model = peft.get_peft_model(
-                model, peft.LoraConfig(r=16, task_type="CAUSAL_LM", **options)
-            )
-        if strength:
-            ewc = EWC(model, strength)
-            ewc.consolidate(fisher=fisher(method))
-            callbacks.append(EWCCallback(ewc))
-        example.fine_tune(model, new, 1 if quick else STEPS, rate, callbacks)
-        runs.append({"method": method, "rate": rate, "strength": strength, **losses(model)})
-        print(runs[-1], flush=True)
-    return {"steps": STEPS, "start": losses(start), "runs": runs}
+        batches = generated_batches(self.start, len(self._old), example.LENGTH, batch_size=64)
+        return torch.cat([batch["input_ids"] for batch in batches]).to(self._old.device)
+
+    def _estimate(self, method, generated):
+        batches, model = self.old(generated).split(8), self.model(0)
+        if method == DIAGONAL:
+            (ewc := EWC(model, 1.0)).consolidate(batches, progress=False)
+            return ewc.fisher
+        # Sums of up to four times the rank in width are kept whole, and EWC cuts them down.
+        return kronecker_fisher(model, batches, rank=768 if method == EXACT else 64, progress=False)
+
+    @torch.no_grad()
+    def scores(self, model):
+        drifts = [divergence(predictions(model.eval(), rows), was) for rows, was in self.before]
+        new = example.held_out_loss(model, self.new_held)
+        return {"drift": float(torch.stack(drifts).mean()), "new": new}
+
+
+problem_for = functools.lru_cache(maxsize=1)(Problem)
+
+
+def run(path, device, quick, setup, seed, method, value):
+    """The run's scores. The unprotected one also has those of its update, scaled down."""
+    plan = SETUPS[setup]
+    problem, generated = problem_for(path, plan.model, plan.lora, device, quick), "gener" in method
+    curvature = next((x for x in (EXACT, KRONECKER, DIAGONAL) if method.startswith(x)), None)
+    fisher, old = curvature and problem.fisher(curvature, generated), problem.old(generated)
+    model = problem.model(seed).train()
+    trained = [p for p in model.parameters() if p.requires_grad]
+    initial = [p.detach().clone() for p in trained]
+    rate = plan.rate * (value if method == NONE else 1)
+    optimizer = torch.optim.AdamW(trained, rate, weight_decay=0, fused=True)
+    if curvature:
+        ewc = EWC(model, value, curvature="diagonal" if curvature == DIAGONAL else "kronecker")
+        ewc.consolidate(fisher=fisher), ewc.attach(optimizer)
+    weight, every = 1 if curvature else value, 4 if "fourth" in method else 1
+    order = torch.randperm(len(problem.new), generator=torch.Generator().manual_seed(seed))
+    began = time.process_time()
+    for step, rows in enumerate(order.split(example.BATCH)[: 1 if quick else plan.steps]):
+        rows = problem.new[rows].to(device)
+        model.train()(rows, labels=rows, use_cache=False).loss.backward()
+        if REPLAY in method and step % every == 0:
+            row = old[step // every % len(old)][None]
+            with torch.no_grad():
+                before = predictions(problem.start, row)
+            (weight * divergence(predictions(model.eval(), row), before)).backward()
+        optimizer.step(), optimizer.zero_grad()
+    result = {"seconds": time.process_time() - began, **problem.scores(model), "shrunk": []}
+    if (method, value) == (NONE, 1):
+        final = [p.detach().clone() for p in trained]
+        for share in 0.8, 0.6, 0.4:
+            # An adapter's change is B·A with B = 0 at first, so only B is scaled.
+            for parameter, first, last in zip(trained, initial, final):
+                scales = not plan.lora or not first.any()
+                parameter.data.copy_(first.lerp(last, share if scales else 1))
+            result["shrunk"].append({"value": share, **problem.scores(model)})
+    return result
+
+
+def main(path, device, quick, only="", earlier=()):
+    """With `only`, runs whose "setup; seed; method; value" does not match it stay as they were."""
+    keys = "setup", "seed", "method", "value"
+    jobs = [
+        dict(zip(keys, (name, seed, *setting)))
+        for (name, setup), seed in itertools.product(SETUPS.items(), SEEDS)
+        for setting in settings(setup)
+    ]
+
+    def chosen(job):
+        return re.search(only, "; ".join(str(job[key]) for key in keys))
+
+    one = functools.partial(run, path, device, quick)
+    runs = mnist.in_parallel(one, list(filter(chosen, jobs[:11:2] if quick else jobs)))
+    return {"runs": [run for run in earlier if not chosen(run)] + runs}

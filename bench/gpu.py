@@ -29,7 +29,8 @@ STAGES = {
     "optimizer": 0.35,
     "host": 0.3,
     "fisher": 0.35,
-    "layers": 0.55,
+    "layers": 0.4,
+    "kronecker": 0.5,
     "compute-sanitizer": 0.6,
     "sweep": 1.0,
 }

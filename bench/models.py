@@ -62,6 +62,7 @@ NETWORKS = {
     "ViT-Tiny": (vit, (8, 3, 224, 224), 100),
     "distilgpt2, 16 × 32 tokens": (gpt2, (16, 32), 50257),
     "distilgpt2, 4 × 128 tokens": (gpt2, (4, 128), 50257),
+    "distilgpt2, 16 × 128 tokens": (gpt2, (16, 128), 50257),
     "Llama 135M, 4 × 64 tokens": (
         lambda: transformers.LlamaForCausalLM(llama_config("Llama 135M")),
         (4, 64),

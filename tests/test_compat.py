@@ -153,7 +153,7 @@ def test_peft():
         for_peft.plain_name(name) for name, _ in model.named_parameters() if "lora" not in name
     }
     assert names == {"0.weight", "0.bias", "1.weight", "1.bias"}
-    weight, [(left, right, scale)], transposed = for_peft.lora_of("0", base[0])
+    weight, [(left, right, scale)], transposed, _ = for_peft.lora_of("0", base[0])
     assert (weight.shape, left.shape, right.shape, scale, transposed) == (
         (2, 2),
         (2, 1),

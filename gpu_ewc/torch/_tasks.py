@@ -145,7 +145,8 @@ class TaskProtector(Protector):
         if (curvature := self.terms()) is None:
             device = next((p.device for p in self.model.parameters()), None)
             return torch.zeros((), device=device, requires_grad=torch.is_grad_enabled())
-        inputs = [p for name in curvature.protected() for p in self._view.moving(name)]
+        names = dict.fromkeys(curvature.covered.values())
+        inputs = [p for name in names for p in self._view.moving(name)]
         return _Differentiable.apply(self, curvature, *inputs)  # type: ignore[no-any-return, no-untyped-call]
 
     def measures(self) -> list[tuple[str, list[float]]]:

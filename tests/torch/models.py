@@ -149,7 +149,10 @@ def attention(inputs, **options):
 #: Blocks from and to [samples, 4, 4], and whether fast rules must serve all of their parameters.
 BLOCKS = {
     "linear": (lambda: nn.Linear(4, 4), True),
-    "GPT-2 Conv1D": (lambda: hf.pytorch_utils.Conv1D(4, 4), True),
+    "GPT-2 Conv1D": (
+        lambda: Net(lambda s, x: s.a(x.contiguous()), a=hf.pytorch_utils.Conv1D(4, 4)),
+        True,
+    ),
     "layer norm": (lambda: nn.LayerNorm(4), True),
     "wide layer norm": (lambda: nn.LayerNorm((4, 4)), True),
     "rms norm": (lambda: nn.RMSNorm(4), True),

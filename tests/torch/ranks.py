@@ -25,6 +25,7 @@ from gpu_ewc.torch import EWC, AdamW, OnlineEWC
 from ..data.format1 import write
 from ..standins import machine
 from ..test_monitor import Alarms
+from .models import Net
 from .training import step
 
 RANK, WORLD, FOLDER, KIND = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4]
@@ -276,14 +277,18 @@ def sharded_after_consolidating():
     same(model.state_dict(), single.state_dict())
 
 
-def sharded_lora(wrap=shard):
+def with_adapters(model):
     import peft
 
+    config = peft.LoraConfig(r=2, target_modules=["0", "2.2", "3"], init_lora_weights=False)
+    return peft.inject_adapter_in_model(config, model)
+
+
+def sharded_lora(wrap=shard):
     def build():
         model = network()
         model[3].weight = nn.Parameter(model[0].weight.detach().clone())
-        config = peft.LoraConfig(r=2, target_modules=["0", "2.2", "3"], init_lora_weights=False)
-        return peft.inject_adapter_in_model(config, model)
+        return with_adapters(model)
 
     single, model = build(), wrap(build())
     pairs = (single, EWC(single, 5.0)), (model, EWC(model, 5.0))
@@ -292,6 +297,36 @@ def sharded_lora(wrap=shard):
     same(ours.fisher, theirs.fisher)
     train(pairs, sgd, 3)
     same(model.state_dict(), single.state_dict()), same(ours.penalty(), theirs.penalty())
+
+
+def kronecker():
+    """Under DDP and FSDP2, with a tie, a diagonal, a parameter with no rule, and adapters."""
+
+    def build(lora):
+        model = network()
+        model[2][1] = Net(lambda s, x: s.a(x, x).tanh(), a=nn.Bilinear(1, 1, 1).to(DEVICE))
+        return with_adapters(model) if lora else model
+
+    for wrap, lora in (DistributedDataParallel, False), (shard, False), (shard, True):
+        models = build(lora), wrap(build(lora))
+        pairs = [(model, EWC(model, 5.0, curvature="kronecker")) for model in models]
+        (single, theirs), (_, ours) = pairs
+        for kind, make in ("exact", sgd), ("empirical", fused):
+            theirs.consolidate(ALL, kind=kind), ours.consolidate(OWN, kind=kind)
+            assert ours.fisher_info == theirs.fisher_info
+            same(ours.fisher.diagonal, theirs.fisher.diagonal)
+            for block, factors in theirs.fisher.blocks.items():
+                same(*([x.dense() for x in each] for each in (ours.fisher.blocks[block], factors)))
+            train(pairs, make)
+            same(ours.model.state_dict(), single.state_dict())
+        same(*(torch.tensor([row[1:] for row in ewc.report()]) for ewc in (ours, theirs)))
+        ours.save(path := FOLDER / f"kronecker-{WORLD}-{wrap is shard}-{lora}")
+        barrier()
+        for model in ours.model, single:
+            (loaded := EWC(model, 0.0, curvature="kronecker")).load(path)
+            same(loaded.penalty(), theirs.penalty())
+        ours.load_state_dict(ours.state_dict())
+        same(ours.penalty(), theirs.penalty())
 
 
 def other_engines():
@@ -309,7 +344,7 @@ dist.init_process_group(
     WORLD,
     RANK,
 )
-CHECKS = [replicas, shards, sharded_after_consolidating, sharded_lora]
+CHECKS = [replicas, shards, sharded_after_consolidating, sharded_lora, kronecker]
 CHECKS += [a_save_removes_only_its_own, a_failed_save_leaves_no_copy, shards_after_a_skipped_step]
 CHECKS += [other_engines] if KIND == "cpu" else [offloaded]
 for check in [replicas_keep_to_their_own_gpu] * (KIND == "cuda") + CHECKS:

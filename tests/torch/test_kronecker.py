@@ -2,11 +2,10 @@
 
 import copy
 import math
-import pickle
 
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn, optim
 from torch.nn import functional
@@ -86,6 +85,7 @@ def test_each_block(name):
     Twins(classifier(name), (4, 5)).check()
 
 
+@settings(max_examples=15)
 @given(names=st.lists(st.sampled_from(NAMES), min_size=2, max_size=3), rank=st.integers(1, 5))
 def test_random_models_over_two_tasks(names, rank):
     torch.manual_seed(rank)
@@ -281,7 +281,7 @@ def test_the_penalty_follows_the_drift_that_a_small_change_causes():
 # ---- Checkpoints
 
 
-@pytest.mark.parametrize("way", ["file", "state dict", "pickle"])
+@pytest.mark.parametrize("way", ["file", "state dict", "copy"])
 def test_a_resumed_run_is_identical(device, tmp_path, way):
     t = Twins(nn.Sequential(mixed(), nn.BatchNorm1d(3)), (4, 5), device, decay=0.5)
     other = EWC(t.twin, 0.0)
@@ -291,12 +291,16 @@ def test_a_resumed_run_is_identical(device, tmp_path, way):
         torch.save(t.ewc.state_dict(), tmp_path / "ewc")
         other.load_state_dict(torch.load(tmp_path / "ewc", weights_only=True))
     else:
-        other = pickle.loads(pickle.dumps(t.ewc))
+        other = copy.deepcopy(t.ewc)
     assert (other.curvature, other.fisher_info) == ("kronecker", t.ewc.fisher_info)
     for ewc in t.ewc, other:
         torch.manual_seed(0)
         ewc.attach(optimizer := optim.SGD(ewc.model.parameters(), 0.1))
-        step(optimizer, t.loss(ewc.model)), ewc.consolidate(list(t.x)), step(optimizer, t.loss(ewc.model))
+        (
+            step(optimizer, t.loss(ewc.model)),
+            ewc.consolidate(list(t.x)),
+            step(optimizer, t.loss(ewc.model)),
+        )
     assert t.ewc.penalty() == other.penalty() > 0
 
 

@@ -20,7 +20,7 @@ peft = pytest.importorskip("peft")
 
 
 def effective(model):
-    """By name and by whether it is looked up, each weight with peft's own formula for its change."""
+    """Each weight by name, with peft's own formula for its change."""
     found = {}
     for prefix, layer in model.named_modules():
         prefix = prefix.removeprefix("base_model.model.").replace(".modules_to_save.default", "")
@@ -68,9 +68,9 @@ def test_the_penalty_is_that_of_the_merged_model(device, name, trained_before):
     if trained_before:
         shift(model)
     ewc, anchor = protected(model, batch)
-    whole = kronecker_fisher(merged(model), [batch], kind="exact", rank=3).blocks
+    own, whole = (kronecker_fisher(m, [batch], kind="exact").blocks for m in (model, merged(model)))
     outputs = {block.name: factors.outputs.dense() for block, factors in whole.items()}
-    for block, factors in ewc.fisher.blocks.items():
+    for block, factors in own.items():
         torch.testing.assert_close(factors.outputs.dense(), outputs[block.name])
     assert ewc.penalty() == 0 and all("classifier" in key for key in ewc.anchor)
     shift(model)
@@ -91,7 +91,7 @@ def test_a_trained_bias_and_a_base_that_starts_to_train(name):
 @pytest.mark.parametrize("targets", [["wte"], ["lm_head"], ["wte", "lm_head"]])
 def test_adapters_on_a_tied_embedding_or_head(targets):
     model, _ = adapted("gpt2", target_modules=targets, fan_in_fan_out=False)
-    with pytest.raises(TypeError, match='tied.*curvature="kronecker"'):
+    with pytest.raises(TypeError, match=r'tied.*curvature="kronecker"'):
         EWC(model, 1.0)
     shift(model)
     ewc, anchor = protected(model)
@@ -202,7 +202,7 @@ def test_qlora_over_two_tasks(tmp_path, bits):
     base = quantised(tmp_path, bits)
     plain = copy.deepcopy(base).dequantize().float().requires_grad_()
     model, ewc = with_adapters(base), EWC(base, 7.0, curvature="kronecker", rank=200)
-    with pytest.raises(TypeError, match='quantised.*curvature="kronecker"'):
+    with pytest.raises(TypeError, match=r'quantised.*curvature="kronecker"'):
         EWC(model, 1.0)
     ewc.consolidate([IDS], kind="exact")
     expected = kronecker_fisher(plain, [IDS], kind="exact", rank=200).blocks

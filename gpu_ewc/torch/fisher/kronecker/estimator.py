@@ -94,6 +94,8 @@ class KroneckerEstimator:
         )
         self._odd |= watcher.computed | {self._names[x] for x in graph.leaves if x in self._names}
         self._odd = set().union(*self._ranks.gathered(self._odd))
+        for parameter in self._parameters.values() if graph.opaque else ():
+            parameter.grad = None
         live: dict[tuple[str, int], Tensor] = {}
 
         def listen(tapped: Tapped, delta: Tensor, saved: Tensor | None) -> None:
