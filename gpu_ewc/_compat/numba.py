@@ -6,12 +6,14 @@ from typing import Any
 
 import numba
 from numba.core.cgutils import alloca_once_value, for_range, gep, unpack_tuple
+from numba.core.cgutils import get_or_insert_function as declared
 
 __all__ = [
     "alloca_once_value",
     "array_data",
     "callee",
     "compiled",
+    "declared",
     "for_range",
     "gep",
     "unpack_tuple",

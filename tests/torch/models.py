@@ -208,6 +208,7 @@ BLOCKS = {
         True,
     ),
     "log_std": (lambda: weights(lambda p, x: (x - p) ** 2 / (2 * p.exp()) - p, 4), True),
+    "sliced scale": (lambda: weights(lambda p, x: x * p[:4].exp(), 6), True),
     "exponent": (lambda: weights(lambda p, x: (x.abs() + 1) ** p.sigmoid(), 4), True),
     "chosen": (lambda: weights(lambda p, x: torch.where(x > 0, x, p).lerp(x, p.tanh()), 4), True),
     "low rank": (lambda: weights(lambda p, x: x @ (p[:4] @ p[4:].T), 8, 2), True),

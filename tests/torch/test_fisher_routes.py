@@ -3,15 +3,20 @@
 import copy
 import random
 
+import numpy as np
 import pytest
 import torch
 import transformers as hf
+from hypothesis import given, settings
+from hypothesis import strategies as st
 from torch import nn
 from torch.distributions import Categorical, Normal
 from torch.utils.checkpoint import checkpoint
 
+from gpu_ewc._arrays.libraries import NUMPY
+from gpu_ewc._backends.numba.products import add_squared_products
 from gpu_ewc.torch import diagonal_fisher
-from gpu_ewc.torch.fisher import arrangement, pullback, squaring, terms
+from gpu_ewc.torch.fisher import arrangement, pullback, terms
 from gpu_ewc.torch.fisher.estimator import Estimator
 
 from .models import BLOCKS, Net, classifier, hugging_face, mlp, shaken
@@ -39,7 +44,8 @@ EXPERTS = {
 
 @pytest.mark.parametrize("implementation", ["eager", "grouped_mm", "batched_mm"])
 @pytest.mark.parametrize("family", EXPERTS)
-def test_experts(family, implementation):
+def test_experts(monkeypatch, family, implementation):
+    monkeypatch.setattr(terms, "_WORTH_A_KERNEL", 0 if family == "qwen3_moe" else 1 << 30)
     options = {"num_experts_per_tok": 2, "initializer_range": 0.2, **SIZES, **EXPERTS[family]}
     model = shaken(hf.AutoModelForCausalLM.from_config(hf.AutoConfig.for_model(family, **options)))
     ids = torch.randint(11, (5, 6))
@@ -118,15 +124,32 @@ def test_transposed_convolutions(device, layer, shape, kind):
 
 
 @both_kinds
-@pytest.mark.parametrize("way", ["padded", "in groups", "one by one"])
+@pytest.mark.parametrize("way", ["padded", "in groups", "fused"])
 def test_each_way_to_square_ragged_rows(device, monkeypatch, way, kind):
     if way == "in groups":
         monkeypatch.setattr(arrangement, "_GROUP_COST", {True: 0, False: 0})
-    if way == "one by one":
-        monkeypatch.setattr(squaring, "_LARGE", 0)
-        monkeypatch.setattr(terms, "_TILE", {True: 24, False: 24})
-    model = classifier("experts", "stacked experts", "packed gru", "sorted")
+    if way == "fused":
+        monkeypatch.setattr(terms, "_WORTH_A_KERNEL", 0)
+    model = classifier("experts", "stacked experts", "dense experts", "packed gru", "sorted")
     assert not slow(check(model, *data(12, 4, 5), 6, kind, device))
+
+
+@settings(max_examples=25)
+@given(sizes=st.tuples(*(st.integers(1, n) for n in (4, 6, 300, 400, 40))), seed=st.integers(0, 9))
+def test_the_fused_kernel_on_any_shape(sizes, seed):
+    (count, samples, rows, height, width), generator = sizes, np.random.default_rng(seed)
+    left, right = (generator.normal(size=(rows, n)).astype("f4") for n in (height, width))
+    # Rows past the last matrix belong to none, as those of sample -1 do.
+    matrices, owners = (
+        generator.integers(count + 1, size=rows),
+        generator.integers(-1, samples, rows),
+    )
+    total, expected = np.ones((count, height, width), "f4"), np.ones((count, height, width))
+    add_squared_products(NUMPY, (left, right), matrices, owners, total)
+    for matrix, sample in np.ndindex(count, samples):
+        own = (matrices == matrix) & (owners == sample)
+        expected[matrix] += (left[own].T.astype("f8") @ right[own]) ** 2
+    np.testing.assert_allclose(total, expected, rtol=1e-4)
 
 
 def test_more_samples_than_one_marked_pass_tells_apart(device):
@@ -189,10 +212,10 @@ def test_a_proof_is_not_reused_where_the_data_can_move_merged_rows(name):
         moved = torch.where(x.max() > 9, MERGED_MOVES[name](h), h)
         return (moved.view(4, 3, 5) * model.a(x.to(h))).sum((1, 2))
 
-    model, given = Net(None, a=nn.Linear(5, 5)), torch.randn(2, 4, 3, 5)
-    given[1, 0, 0, 0] = 10
-    samples = [(lambda m, x=x, i=i: values(m, x)[i], None) for x in given for i in range(4)]
-    fisher = diagonal_fisher(model, list(given), log_likelihood=values)
+    model, batches = Net(None, a=nn.Linear(5, 5)), torch.randn(2, 4, 3, 5)
+    batches[1, 0, 0, 0] = 10
+    samples = [(lambda m, x=x, i=i: values(m, x)[i], None) for x in batches for i in range(4)]
+    fisher = diagonal_fisher(model, list(batches), log_likelihood=values)
     assert_matches(fisher, loop(model, samples, "values"))
 
 
@@ -337,9 +360,9 @@ def test_a_later_batch_that_is_cut_wrongly_is_noticed():
         return model(x.to(model[0].weight)[order % len(x)])[:, 0]
 
     model, x = classifier("bilinear"), torch.randn(2, 3, 4, 5)
-    given = list(zip(x, torch.tensor([[0, 1, 2], [0, 2, 1]])))
-    samples = [(lambda m, b=b, i=i: values(m, b)[i], None) for b in given for i in range(3)]
-    fisher = diagonal_fisher(model, given, log_likelihood=values)
+    batches = list(zip(x, torch.tensor([[0, 1, 2], [0, 2, 1]])))
+    samples = [(lambda m, b=b, i=i: values(m, b)[i], None) for b in batches for i in range(3)]
+    fisher = diagonal_fisher(model, batches, log_likelihood=values)
     assert_matches(fisher, loop(model, samples, "values"))
 
 
@@ -371,8 +394,10 @@ def test_random_models_on_random_batches(seed):
     pack, unpack = FORMS[form := choose.choice(sorted(FORMS))]
     options = {"distribution": lambda m, batch: Categorical(logits=m(unpack(batch)))}
     before = copy.deepcopy(model.state_dict())
-    given = list(map(pack, x.split(sizes)))
-    fisher = diagonal_fisher(model, given, max_samples=most, **({} if form == "pair" else options))
+    batches = list(map(pack, x.split(sizes)))
+    fisher = diagonal_fisher(
+        model, batches, max_samples=most, **({} if form == "pair" else options)
+    )
     assert_matches(fisher, loop(model, rows(x[:most], [None] * len(x)), "exact"))
     assert "unused" not in fisher.routes.values()
     torch.testing.assert_close(model.state_dict(), before, rtol=0, atol=0)

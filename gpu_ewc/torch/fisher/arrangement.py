@@ -98,17 +98,6 @@ class Ragged(NamedTuple):
             order = order[cut:]
         return groups
 
-    def runs(self) -> tuple[Arrange, list[int]]:
-        """All rows as one sample's, sorted by their real samples, and how many each has."""
-        # A row with no gradient can go with the sample before it.
-        owners = self.owners[
-            np.maximum.accumulate((self.owners >= 0) * np.arange(len(self.owners)))
-        ]
-        lengths = [count for count in np.bincount(owners + 1).tolist() if count]
-        if (owners[1:] >= owners[:-1]).all():
-            return Regular(self.axes, (1, len(owners)), 1).arrange, lengths
-        return partial(_gathered, self.axes, owners.argsort(kind="stable")[None]), lengths
-
     def ragged(self) -> "Ragged":
         return self
 

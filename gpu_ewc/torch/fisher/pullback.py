@@ -10,6 +10,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.nn import functional
 
 from gpu_ewc.torch._model import wide
 from gpu_ewc.torch.fisher import terms
@@ -35,7 +36,7 @@ def chunks(
 
     def add(part: Part, values: Tensor) -> None:
         if (size := sizes[part.owner]) != values.shape[1]:
-            values = torch.nn.functional.pad(values, (part.start, size - part.stop))
+            values = functional.pad(values, (part.start, size - part.stop))
         found[part.owner] = found[part.owner] + values if part.owner in found else values
 
     for start in range(0, count, step):
@@ -89,6 +90,10 @@ def _pulled_back(
         reached = {k: x for k, x in enumerate(found) if x is not None}
         return {k: (x.to_dense() if x.is_sparse else x).reshape(-1) for k, x in reached.items()}
 
+    (first, values), *others = computed.items()
+    if first.is_pointwise and not others:  # One slope for each element serves all samples.
+        slopes = of_one(torch.ones_like(vectors[0][0]))[0]
+        return [(roots[0], functional.pad(values, (0, len(slopes) - values.shape[1])) * slopes)]
     try:
         with warnings.catch_warnings():
             warnings.filterwarnings("ignore", "There is a performance drop")

@@ -18,9 +18,6 @@ from gpu_ewc.torch.fisher.totals import Totals
 from gpu_ewc.torch.fisher.tracing import Tracing
 from gpu_ewc.torch.fisher.uses import Part
 
-#: The weights from which a CPU is faster with a product for each sample than with padding.
-_LARGE = 1 << 13
-
 
 class _Share(NamedTuple):
     """What one tap adds to the gradient of one part."""
@@ -70,6 +67,9 @@ class Squaring:
         shares = [_Share(*pair, arrangement, delta, saved) for pair in tapped.makers]
         shares = [share for share in shares if not slow.issuperset(share.part.names)]
         if shares and tapped.ends is not None:
+            name = shares[0].part.owner
+            if isinstance(name, str) and uses[name] <= 1 and self._add_runs(shares[0], tapped.ends):
+                return None
             shares = list(shares[0].by_expert(tapped.ends))
         elif tapped.rule == "linear" and len(shares) == 2 and isinstance(arrangement, Regular):
             owners = [share.part.owner for share in shares]
@@ -103,20 +103,23 @@ class Squaring:
 
     def _add_alone(self, share: _Share, bias: Part | None = None) -> None:
         """No other use adds to this part, so its samples can be taken in any groups."""
-        arrangement, size = share.arrangement, math.prod(share.part.shape)
-        if isinstance(arrangement, Ragged) and arrangement.on_cpu and size >= _LARGE:
-            arrange, lengths = arrangement.runs()
-            term = share.make(share.delta, share.saved, arrange)
-            if isinstance(term, Outer) and max(lengths) > 1:
-                self._totals.add_runs(share.part, term, lengths)
-                return
-        groups = arrangement.groups(size)
+        if isinstance(share.arrangement, Ragged) and self._add_runs(share, None):
+            return
+        groups = share.arrangement.groups(math.prod(share.part.shape))
         for arrange in groups:
             term = share.make(share.delta, share.saved, arrange)
             if isinstance(term, Outer) and term.left.shape[1] == 1 and len(groups) == 1:
                 self._totals.add_outer(share.part, term, bias, self._several)
             else:
                 self._totals.add(share.part, [term])
+
+    def _add_runs(self, share: _Share, ends: Tensor | None) -> bool:
+        """A matrix's rows need no regrouping for the CPU's kernel."""
+        if not share.delta.is_cpu or len(share.part.shape) < 2:
+            return False
+        axes, owners, *_ = share.arrangement.ragged()
+        term = share.make(share.delta, share.saved, Regular(axes, (1, len(owners)), 1).arrange)
+        return isinstance(term, Outer) and self._totals.add_runs(share.part, term, owners, ends)
 
     def finish(self) -> None:
         """Add what has waited for a tap that never came, or for the end of the pass."""

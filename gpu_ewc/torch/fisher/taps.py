@@ -215,7 +215,7 @@ class Watcher:
             source, use = first
             same = use and args and source is args[0] and same_elements(function, args, use, result)
             pure = pure or not result.ndim
-            self._mark(result, same or Use.computed(result, [x.part for x in uses], pure))
+            self._mark(result, same or Use.computed(function, result, uses, pure))
 
     def _by_rule(self, function: Any, args: Any, kwargs: dict[str, Any]) -> Tensor | None:
         site = None

@@ -10,9 +10,12 @@ import math
 from collections.abc import Sequence
 from typing import NamedTuple
 
+import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
+from gpu_ewc._arrays.libraries import library_of
 from gpu_ewc._ops.plan import sum_squares
 
 #: Elements in a tile, which is written and squared while it is still in the last-level cache.
@@ -20,6 +23,9 @@ _TILE = {True: 1 << 22, False: 1 << 23}  # by is_cpu
 #: A large model would need more such tiles than the host can launch while the GPU works through
 #: them. Its tiles grow to a sixteenth of the Fisher's size, up to this many bytes.
 _LARGEST_TILE = 1 << 28
+#: Up to about this many positions in a sample, writing a tile takes longer than computing it.
+_SHORT = 48
+_WORTH_A_KERNEL = 1 << 21  # multiplications
 _TILE_ROWS = 128  # below which a matrix product gets slow
 
 
@@ -61,32 +67,6 @@ class Outer(NamedTuple):
         elif left.shape[1] != rows:
             left = left.narrow(1, start, rows)
         tile.baddbmm_(left, self.right, beta=int(add))
-
-
-class Runs(NamedTuple):
-    """An Outer whose samples have different numbers of positions, each in a product of its own."""
-
-    lengths: Tensor  # on the host
-    lefts: Sequence[Tensor]
-    rights: Sequence[Tensor]
-
-    @classmethod
-    def of(cls, term: Outer, lengths: list[int], dtype: torch.dtype) -> "Runs":
-        """From one run of all the positions."""
-        left, right = (side[0].to(dtype) for side in (term.left, term.right))
-        return cls(
-            torch.tensor(lengths, device="cpu"), left.T.split(lengths, 1), right.split(lengths)
-        )
-
-    def part(self, samples: slice | None, dtype: torch.dtype) -> "Runs":
-        return self if samples is None else Runs._make(x[samples] for x in self)
-
-    def fill(self, tile: Tensor, start: int, add: bool) -> None:
-        rows = tile.shape[1]
-        for left, right, out in zip(self.lefts, self.rights, tile.unbind()):
-            out.addmm_(
-                left if left.shape[0] == rows else left[start : start + rows], right, beta=int(add)
-            )
 
 
 class Convolution(NamedTuple):
@@ -143,7 +123,7 @@ class _SortedLookup(NamedTuple):
             add_rows(tile.flatten(0, 1), rows, self.deltas[inside])
 
 
-Term = Dense | Outer | Runs | Convolution | Lookup
+Term = Dense | Outer | Convolution | Lookup
 
 
 def add_rows(target: Tensor, rows: Tensor, values: Tensor) -> Tensor:
@@ -175,9 +155,40 @@ def add_squares(total: Tensor, terms: Sequence[Term], model_size: int) -> None:
         add_samples(total, first.part(None, total.dtype).values.flatten(1))
     elif len(lookups) == len(terms):
         _add_lookups(total.view(len(total), -1), lookups)
+    elif len(terms) == 1 and isinstance(first, Outer) and _add_short(total, first):
+        return
     elif total.numel():
         matrix = total if total.ndim == 2 else total.view(len(total) if total.ndim else 1, -1)
         _add_tiles(matrix, terms, model_size)
+
+
+def _add_short(total: Tensor, term: Outer) -> bool:
+    samples, positions = term.left.shape[:2]
+    if positions > _SHORT or not total.is_cpu:
+        return False
+    return add_runs(total, term, np.arange(samples).repeat(positions), None)
+
+
+def add_runs(total: Tensor, term: Outer, owners: NDArray[np.int64], ends: Tensor | None) -> bool:
+    """Square in the CPU's fused kernel, and say whether that applies. It is faster on few rows.
+
+    `owners` has the sample of each of the term's rows. For a stack of experts, `ends` says where
+    each one's rows end.
+    """
+    if not total.is_cpu or total.dtype is not torch.float32:
+        return False
+    stack = total.view(-1, term.left.shape[-1], term.right.shape[-1])
+    matrices = np.searchsorted(
+        [len(owners)] if ends is None else ends.numpy(), np.arange(len(owners)), "right"
+    )
+    runs = len(stack) * np.count_nonzero(np.bincount(owners + 1)[1:])
+    if len(owners) * stack[0].numel() < _WORTH_A_KERNEL or len(owners) > 2 * _SHORT * runs:
+        return False
+    from gpu_ewc._backends.numba.products import add_squared_products
+
+    left, right = (x.flatten(0, 1).float().contiguous().numpy() for x in (term.left, term.right))
+    add_squared_products(library_of(total), (left, right), matrices, owners, stack.numpy())  # type: ignore[arg-type]
+    return True
 
 
 def _joined(terms: Sequence[Term]) -> list[Term]:

@@ -1,6 +1,7 @@
 """The running sums of squared gradients."""
 
 from collections.abc import Mapping, Sequence
+from typing import Any
 
 from torch import Tensor
 
@@ -56,9 +57,9 @@ class Totals:
         """Each sample's gradient is the sum of these terms."""
         terms.add_squares(self._of(part), summands, self._size)
 
-    def add_runs(self, part: Part, term: Outer, lengths: list[int]) -> None:
-        """The term has the positions of one sample after those of another."""
-        self.add(part, [terms.Runs.of(term, lengths, self._of(part).dtype)])
+    def add_runs(self, part: Part, term: Outer, owners: Any, ends: Tensor | None) -> bool:
+        """See `terms.add_runs`."""
+        return terms.add_runs(self._of(part), term, owners, ends)
 
     def add_one_sample(self, gradients: Mapping[str, Tensor]) -> None:
         totals = [self.sums[name] for name in gradients]

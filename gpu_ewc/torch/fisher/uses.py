@@ -12,6 +12,7 @@ from typing import Any, NamedTuple
 import torch
 from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
+from torch.nn import functional
 
 
 class Part(NamedTuple):
@@ -54,9 +55,13 @@ class Computed:
     A root is a parameter, or the result of a lookup, which is cut off from its table by its tap.
     """
 
-    def __init__(self, tensor: Tensor, sources: Sequence[Part], rows: Rows | None = None) -> None:
+    def __init__(
+        self, tensor: Tensor, sources: Sequence[Part], rows: Rows | None, is_pointwise: bool
+    ) -> None:
         self.edge, self.rows = get_gradient_edge(tensor), rows
         self.shape, self.dtype = tensor.shape, tensor.dtype
+        #: Whether each element depends only on the same one of a parameter.
+        self.is_pointwise = is_pointwise
         self.names = tuple(dict.fromkeys(name for part in sources for name in part.names))
         self._roots = () if rows else tuple({r: 0 for x in sources for r in roots_of(x.owner)})
 
@@ -77,12 +82,16 @@ class Use(NamedTuple):
     pure: bool = True
 
     @classmethod
-    def computed(cls, tensor: Tensor, sources: Sequence[Part], pure: bool) -> "Use":
-        return cls(Part(Computed(tensor, sources), 0, tensor.shape), pure=pure)
+    def computed(cls, function: Any, tensor: Tensor, sources: Sequence["Use"], pure: bool) -> "Use":
+        first = sources[0]
+        is_pointwise = function in _POINTWISE and not first.transposed
+        is_pointwise &= isinstance(first.part.owner, str) and first.part.start == 0
+        owner = Computed(tensor, [use.part for use in sources], None, is_pointwise)
+        return cls(Part(owner, 0, tensor.shape), pure=pure)
 
     @classmethod
     def looked_up(cls, tensor: Tensor, rows: Rows) -> "Use":
-        return cls(Part(Computed(tensor, [rows.table], rows), 0, tensor.shape), pure=False)
+        return cls(Part(Computed(tensor, [rows.table], rows, False), 0, tensor.shape), pure=False)
 
     @property
     def rows(self) -> Rows | None:
@@ -101,6 +110,9 @@ def _functions(names: str) -> set[Any]:
 
 _SAME_ORDER = _functions("to float type_as contiguous view reshape unsqueeze squeeze flatten clone")
 _VIEWS = _functions("__getitem__ select narrow split chunk unbind t T mT transpose permute")
+
+
+_POINTWISE = _functions("exp log sqrt square sigmoid tanh neg abs") | {functional.softplus}
 
 
 def same_elements(function: Any, args: Sequence[Any], use: Use, result: Tensor) -> Use | None:

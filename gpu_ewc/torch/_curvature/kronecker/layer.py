@@ -121,8 +121,10 @@ class Layer:
         )
         return term.with_bias(LowRank.sum(parts or [none]), bias)
 
-    def _pulls(self) -> Iterator[tuple[_Term, Tensor | LowRank, Tensor | LowRank]]:
-        """Each block that has changed, with Δ and G Δ A."""
+    def _pulls(
+        self, overwrite: bool = False
+    ) -> Iterator[tuple[_Term, Tensor | LowRank, Tensor | LowRank]]:
+        """Each block that has changed, with Δ and G Δ A, which may `overwrite` that Δ."""
         changes = self._changes()
         for term in self._terms:
             change = self._change(term, changes)
@@ -133,7 +135,8 @@ class Layer:
                 )
                 yield term, change, LowRank(left[0], right[0].T)
             elif change is not None:
-                yield term, change, sandwich(term.left, change, term.right)
+                spare = overwrite and (term is self._terms[-1] or bool(term.block.bias))
+                yield term, change, sandwich(term.left, change, term.right, spare)
 
     def value(self) -> list[Tensor]:
         """The terms of tr(Δᵀ G Δ A)."""
@@ -162,7 +165,7 @@ class Layer:
             if stop - start < math.prod(shape):
                 part = functional.pad(part.flatten(), (start, math.prod(shape) - stop))
             found[name] = (
-                found[name] + part.reshape(shape) if name in found else part.reshape(shape)
+                found[name].add_(part.reshape(shape)) if name in found else part.reshape(shape)
             )
 
     def own(self, values: Values) -> dict[Tensor, Tensor]:
@@ -182,7 +185,7 @@ class Layer:
         """Those of the weights and biases, and this rank's parts of the adapters'."""
         found: Values = {}
         adapters: dict[Tensor, Tensor] = {}
-        for term, _, pull in self._pulls():
+        for term, _, pull in self._pulls(overwrite=True):
             if isinstance(pull, LowRank):
                 left, right, chain = *pull, list(pull)
                 if term.block.bias:

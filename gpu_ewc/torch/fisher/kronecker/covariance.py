@@ -6,12 +6,20 @@ the rows have grown by a quarter, Q becomes a basis of Y. That is a step of powe
 keeps turning towards the top directions, which a fixed Q would find badly.
 """
 
+import functools
+
 import torch
 from torch import Tensor
 
 from gpu_ewc.torch._model import wide
 from gpu_ewc.torch.fisher import terms
 from gpu_ewc.torch.fisher.kronecker.factor import Factor
+
+
+@functools.lru_cache(maxsize=4)
+def _noise(width: int, columns: int) -> Tensor:
+    """Always the same, so that a result can be repeated and no random stream is touched."""
+    return torch.randn(width, columns, generator=torch.Generator().manual_seed(0), device="cpu")
 
 
 class Covariance:
@@ -43,17 +51,14 @@ class Covariance:
         if width > 2 * self._columns:
             self._sum = rows.new_zeros(groups, width, self._columns)
             self._diagonal = rows.new_zeros(groups, width)
-            self._turn(rows.mT @ (rows @ self._noise(self._sum)))
-
-    def _noise(self, like: Tensor) -> Tensor:
-        """Always the same, so that a result can be repeated and no random stream is touched."""
-        generator = torch.Generator().manual_seed(0)
-        return torch.randn(like.shape[1:], generator=generator, device="cpu").to(like)
+            self._turn(rows.mT @ (rows @ _noise(*self._sum.shape[1:]).to(rows)))
 
     def _turn(self, sketch: Tensor) -> None:
         if self._rows < 2 * self._columns:  # Directions that the rows do not fill stay random.
             size = sketch.abs().amax((1, 2), keepdim=True)
-            sketch = torch.addcmul(sketch, 1e-6 * size + 1e-30, self._noise(sketch))
+            sketch = torch.addcmul(
+                sketch, 1e-6 * size + 1e-30, _noise(*sketch.shape[1:]).to(sketch)
+            )
         self._basis = torch.linalg.qr(sketch).Q
         self._next_turn = max(self._rows + 4 * self._columns, self._rows * 5 // 4)
 

@@ -91,9 +91,10 @@ class Factor(NamedTuple):
         return self.diagonal + (sizes @ sizes.sum(1)[..., None])[..., 0]
 
 
-def sandwich(left: Factor, matrices: Tensor, right: Factor) -> Tensor:
+def sandwich(left: Factor, matrices: Tensor, right: Factor, overwrite: bool) -> Tensor:
     """left · matrices · right, in two thin products, one update and the diagonals' passes."""
     u, v = left.directions, right.directions
     across, down = matrices @ v, (u.mT @ matrices).mul_(right.diagonal[:, None])
-    result = (matrices * left.diagonal[..., None]).mul_(right.diagonal[:, None])
+    result = torch.mul(matrices, left.diagonal[..., None], out=matrices if overwrite else None)
+    result *= right.diagonal[:, None]
     return result.baddbmm_(torch.cat([left.times(across), u], 2), torch.cat([v.mT, down], 1))

@@ -118,7 +118,7 @@ def repeated_axes(weight: Tensor, shape: Sequence[int]) -> list[int] | None:
 def expansion(use: Use, weight: Tensor, shape: Sequence[int], axes: list[int]) -> tuple[Site, Use]:
     """The site of `weight.expand(shape)`, and what it serves."""
     if use.transposed:
-        use = Use.computed(weight, [use.part], use.pure)
+        use = Use.computed(None, weight, [use], use.pure)
     if (rows := use.rows) and _keeps_width(weight, shape):
         make = layers.rows_of(rows.table.shape, rows.padding)
         return Site("embedding", [(weight, make)], rows.ids, all_but(1)), Use(rows.table)
