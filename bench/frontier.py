@@ -5,7 +5,6 @@ import functools
 import itertools
 import re
 import sysconfig
-import time
 from pathlib import Path
 from typing import NamedTuple
 
@@ -29,30 +28,35 @@ class Setup(NamedTuple):
     #: The values of λ for the diagonal and for Kronecker factors.
     diagonal: tuple[float, ...]
     kronecker: tuple[float, ...]
+    #: Whether the first seed also tries generated text, and exact top directions.
+    variants: bool = False
 
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETUPS = {
-    "distilgpt2, LoRA": Setup(GPT2, True, 2e-3, 60, (3, 1, 10), (100, 30, 400)),
-    "distilgpt2, full": Setup(GPT2, False, 1e-4, 60, (3, 1, 10), (30, 100, 300)),
-    "SmolLM2, LoRA": Setup(SMOL, True, 1e-3, 60, (3, 1, 10), (100, 30, 400)),
-    "distilgpt2, LoRA, 240 steps": Setup(GPT2, True, 2e-3, 240, (3, 1, 10), (100, 30, 400)),
+    "distilgpt2, LoRA": Setup(GPT2, True, 2e-3, 60, (3, 20), (100, 400), variants=True),
+    "distilgpt2, full": Setup(GPT2, False, 1e-4, 60, (3, 20), (30, 200)),
+    "SmolLM2, LoRA": Setup(SMOL, True, 1e-3, 60, (3, 20), (100, 400), variants=True),
+    "distilgpt2, LoRA, 240 steps": Setup(GPT2, True, 2e-3, 240, (1, 10), (50, 400)),
 }
 SEEDS = 0, 1
-NONE, SHRINK, REPLAY = "lower learning rate", "shrinking the update", "replay"
+NONE, SHRINK = "lower learning rate", "shrinking the update"
+REPLAY, SPARSE_REPLAY, BOTH = "replay", "replay on every fourth step", "Kronecker and replay"
 DIAGONAL, KRONECKER, EXACT = "diagonal", "Kronecker", "Kronecker, exact directions"
+GENERATED = ", generated text"
 
 
-def settings(setup):
+def settings(setup, seed):
     """Each method with a share of the learning rate, a λ, or the weight of replay's KL."""
     (diagonal, *_), (kronecker, *_) = setup.diagonal, setup.kronecker
     yield from ((NONE, share) for share in (1, 0.3))
     yield from ((DIAGONAL, strength) for strength in setup.diagonal)
     yield from ((KRONECKER, strength) for strength in setup.kronecker)
-    yield from [(REPLAY, 1), (REPLAY, 4), ("replay on every fourth step", 1)]
-    yield from [("Kronecker and replay", kronecker), (EXACT, kronecker)]
-    for method, value in (DIAGONAL, diagonal), (KRONECKER, kronecker), (REPLAY, 1):
-        yield f"{method}, generated text", value
+    yield from [(REPLAY, 1), (SPARSE_REPLAY, 1), (BOTH, kronecker)]
+    if setup.variants and seed == SEEDS[0]:
+        yield EXACT, kronecker
+        for method, value in (DIAGONAL, diagonal), (KRONECKER, kronecker), (REPLAY, 1):
+            yield method + GENERATED, value
 
 
 def python_source():
@@ -62,7 +66,8 @@ def python_source():
 
 
 def predictions(model, rows):
-    return model(rows, use_cache=False).logits[:, :-1].flatten(0, 1).log_softmax(1)
+    logits = model(rows, use_cache=False).logits[:, :-1].flatten(0, 1)
+    return logits.log_softmax(1, dtype=torch.float32)
 
 
 def divergence(now, before):
@@ -117,36 +122,50 @@ class Problem:
 problem_for = functools.lru_cache(maxsize=1)(Problem)
 
 
+def stepper(model, start, old, method, value, rate, fisher):
+    """A function that takes one training step on some rows. Replay compares with `start`."""
+    trained = [p for p in model.parameters() if p.requires_grad]
+    rate *= value if method == NONE else 1
+    optimizer, steps = (
+        torch.optim.AdamW(trained, rate, weight_decay=0, fused=True),
+        itertools.count(),
+    )
+    if fisher:
+        ewc = EWC(model, value, curvature="diagonal" if DIAGONAL in method else "kronecker")
+        ewc.consolidate(fisher=fisher), ewc.attach(optimizer)
+    weight, every = 1 if fisher else value, 4 if method == SPARSE_REPLAY else 1
+
+    def step(rows):
+        turn, skips = divmod(next(steps), every)
+        with torch.autocast(rows.device.type, torch.bfloat16):
+            loss = model.train()(rows, labels=rows, use_cache=False).loss
+            if REPLAY in method and not skips:
+                row = old[turn % len(old)][None]
+                with torch.no_grad():
+                    before = predictions(start, row)
+                loss = loss + weight * divergence(predictions(model.eval(), row), before)
+        loss.backward(), optimizer.step(), optimizer.zero_grad()
+
+    return step
+
+
 def run(path, device, quick, setup, seed, method, value):
     """The run's scores. The unprotected one also has those of its update, scaled down."""
-    plan = SETUPS[setup]
-    problem, generated = problem_for(path, plan.model, plan.lora, device, quick), "gener" in method
+    plan, generated = SETUPS[setup], method.endswith(GENERATED)
+    problem = problem_for(path, plan.model, plan.lora, device, quick)
     curvature = next((x for x in (EXACT, KRONECKER, DIAGONAL) if method.startswith(x)), None)
     fisher, old = curvature and problem.fisher(curvature, generated), problem.old(generated)
-    model = problem.model(seed).train()
+    model = problem.model(seed)
     trained = [p for p in model.parameters() if p.requires_grad]
     initial = [p.detach().clone() for p in trained]
-    rate = plan.rate * (value if method == NONE else 1)
-    optimizer = torch.optim.AdamW(trained, rate, weight_decay=0, fused=True)
-    if curvature:
-        ewc = EWC(model, value, curvature="diagonal" if curvature == DIAGONAL else "kronecker")
-        ewc.consolidate(fisher=fisher), ewc.attach(optimizer)
-    weight, every = 1 if curvature else value, 4 if "fourth" in method else 1
+    step = stepper(model, problem.start, old, method, value, plan.rate, fisher)
     order = torch.randperm(len(problem.new), generator=torch.Generator().manual_seed(seed))
-    began = time.process_time()
-    for step, rows in enumerate(order.split(example.BATCH)[: 1 if quick else plan.steps]):
-        rows = problem.new[rows].to(device)
-        model.train()(rows, labels=rows, use_cache=False).loss.backward()
-        if REPLAY in method and step % every == 0:
-            row = old[step // every % len(old)][None]
-            with torch.no_grad():
-                before = predictions(problem.start, row)
-            (weight * divergence(predictions(model.eval(), row), before)).backward()
-        optimizer.step(), optimizer.zero_grad()
-    result = {"seconds": time.process_time() - began, **problem.scores(model), "shrunk": []}
+    for rows in order.split(example.BATCH)[: 1 if quick else plan.steps]:
+        step(problem.new[rows].to(device))
+    result = {**problem.scores(model), "shrunk": []}
     if (method, value) == (NONE, 1):
         final = [p.detach().clone() for p in trained]
-        for share in 0.8, 0.6, 0.4:
+        for share in 0.85, 0.7, 0.5:
             # An adapter's change is B·A with B = 0 at first, so only B is scaled.
             for parameter, first, last in zip(trained, initial, final):
                 scales = not plan.lora or not first.any()
@@ -161,12 +180,12 @@ def main(path, device, quick, only="", earlier=()):
     jobs = [
         dict(zip(keys, (name, seed, *setting)))
         for (name, setup), seed in itertools.product(SETUPS.items(), SEEDS)
-        for setting in settings(setup)
+        for setting in settings(setup, seed)
     ]
 
     def chosen(job):
         return re.search(only, "; ".join(str(job[key]) for key in keys))
 
     one = functools.partial(run, path, device, quick)
-    runs = mnist.in_parallel(one, list(filter(chosen, jobs[:11:2] if quick else jobs)))
+    runs = mnist.in_parallel(one, list(filter(chosen, jobs[:9:2] if quick else jobs)))
     return {"runs": [run for run in earlier if not chosen(run)] + runs}

@@ -11,12 +11,14 @@ from torch import nn
 
 from gpu_ewc.torch import EWC, kronecker_fisher
 
+from . import frontier
 from .architectures import log_likelihoods
 from .contest import BATCHES, PLAIN
-from .models import Logits, network
+from .models import Logits, gpt2, network
 from .runner import OURS, Case
 
 BARE, LLAMA_7B = "no EWC", "one of Llama 7B's 32 layers"
+METHODS = "distilgpt2, 4 × 64 tokens, bfloat16"
 
 
 def with_curvlinops(function, parameters, batches):
@@ -121,6 +123,28 @@ def training_step(name, device, lora):
     )
 
 
+def methods(device):
+    """A step of each method in the frontier experiment, on distilgpt2's shapes under LoRA."""
+    torch.manual_seed(0)
+    with torch.device(device):
+        start, rows = gpt2().eval(), torch.randint(50257, (4, 64))
+    factors = kronecker_fisher(adapted(copy.deepcopy(start)), [rows], progress=False)
+    (ewc := EWC(adapted(copy.deepcopy(start)), 1.0)).consolidate([rows], progress=False)
+    fishers = {frontier.KRONECKER: factors, frontier.DIAGONAL: ewc.fisher, frontier.BOTH: factors}
+
+    def four_steps(method):
+        model = adapted(copy.deepcopy(start))
+        step = frontier.stepper(model, start, rows, method, 1, 1e-4, fishers.get(method))
+        step(rows)
+        return lambda: [step(rows) for _ in range(4)]
+
+    contestants = {OURS: four_steps(frontier.KRONECKER), BARE: four_steps(frontier.NONE)}
+    others = frontier.DIAGONAL, frontier.REPLAY, frontier.SPARSE_REPLAY, frontier.BOTH
+    contestants |= {method: four_steps(method) for method in others}
+    options = {"yardsticks": tuple(contestants), "rounds": 5, "long": True}
+    return Case("four LoRA steps", METHODS, contestants, **options)
+
+
 def state(device):
     """Every layer's state has the same size."""
     config = transformers.LlamaConfig(num_hidden_layers=1, vocab_size=256)
@@ -138,11 +162,12 @@ def state(device):
 
 
 def cases(device, quick):
-    gpt2 = "distilgpt2, 4 × 128 tokens"
-    estimates = [("MLP, batch 512", True), ("Llama 135M, 4 × 64 tokens", True), (gpt2, False)]
-    steps = [(gpt2, True), ("distilgpt2, 16 × 128 tokens", False), ("MLP, batch 128", False)]
+    text = "distilgpt2, 4 × 128 tokens"
+    estimates = [("MLP, batch 512", True), ("Llama 135M, 4 × 64 tokens", True), (text, False)]
+    steps = [(text, True), ("distilgpt2, 16 × 128 tokens", False), ("MLP, batch 128", False)]
     if quick:
         estimates, steps = [("toy", True)], [("toy", False)]
     found = {f"estimate {n}": functools.partial(estimate, n, device, x) for n, x in estimates}
     found |= {f"step {n}": functools.partial(training_step, n, device, x) for n, x in steps}
-    return found | ({} if quick else {"state": functools.partial(state, device)})
+    others = () if quick else (methods, state)
+    return found | {case.__name__: functools.partial(case, device) for case in others}

@@ -203,7 +203,8 @@ class Reader:
             if given or "labels" in kwargs:
                 counted, per_token = kwargs.get("decoder_attention_mask"), False
         elif tokens is not None and (labels is None or labels.shape == tokens.shape[:2]):
-            echoed = labels is not None and tokens.ndim == 2
+            matters = aligned or not self.is_hugging_face  # Looking waits for the device.
+            echoed = matters and labels is not None and tokens.ndim == 2
             echoed = echoed and bool(((labels == tokens) | (labels == IGNORED)).all())
             self._adviser.shifts = None  # The probe itself may end in a refusal.
             self._adviser.shifts = (echoed or not aligned) and self._is_causal(
