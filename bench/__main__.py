@@ -9,12 +9,13 @@ from pathlib import Path
 
 from . import gpu, runner
 
-TIMINGS = "core", "fisher", "layers", "kronecker", "optimizer", "sweep", "host"
+TIMINGS = "core", "fisher", "layers", "kronecker", "measuring", "optimizer", "sweep", "host"
 EXPERIMENTS = (
     "split-mnist",
     "split-mnist-time",
     "permuted-mnist",
     "ten-permutations",
+    "budget",
     "drift",
     "frontier",
 )

@@ -4,8 +4,11 @@ from collections import defaultdict
 
 import numpy as np
 from matplotlib.figure import Figure
+from matplotlib.ticker import LogLocator
 
+from . import frontier as lm
 from .runner import OURS
+from .tradeoffs import points
 
 
 def _panels(count, **options):
@@ -46,12 +49,19 @@ def strengths(groups):
     return figure
 
 
-def frontier(start, groups):
-    figure, panel = _panels(1)
-    for (method,), runs in groups.items():
-        points = [(run["new"], run["old"] - start["old"]) for run in runs]
-        panel.plot(*zip(*points), "o--" if "LoRA" in method else "o-", label=method)
-    panel.axhline(0, color="0.8", zorder=0)
-    panel.set(xlabel="held-out loss on the new text", ylabel="rise in loss on the old text")
-    panel.legend(fontsize=8)
+def frontier(runs):
+    """Each line is the mean over the seeds, and each dot one run."""
+    figure = Figure(figsize=(10, 7.5), layout="constrained")
+    methods = lm.KRONECKER, lm.REPLAY, lm.DIAGONAL, lm.NONE, lm.SHRINK, lm.SPARSE_REPLAY, lm.BOTH
+    for panel, setup in zip(figure.subplots(2, 2).flat, lm.SETUPS):
+        for index, method in enumerate([*methods, lm.BUDGET]):
+            if curves := [x for seed in lm.SEEDS if (x := points(runs, setup, seed, method))]:
+                style = {"color": f"C{index}", "marker": "o" if len(curves[0]) > 1 else "D"}
+                panel.plot(*np.mean(curves, 0).T, label=method, **style)
+                panel.plot(*np.concatenate(curves).T, ".", color=f"C{index}", alpha=0.5)
+        panel.set(title=setup, yscale="log", ylabel="drift on the old text (nats per token)")
+        panel.set_xlabel("held-out loss on the new text")
+        panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+        panel.yaxis.set_major_formatter("{x:g}"), panel.yaxis.set_minor_formatter("")
+    figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
     return figure

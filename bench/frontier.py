@@ -28,34 +28,36 @@ class Setup(NamedTuple):
     #: The values of λ for the diagonal and for Kronecker factors.
     diagonal: tuple[float, ...]
     kronecker: tuple[float, ...]
+    budget: float
     #: Whether the first seed also tries generated text, and exact top directions.
     variants: bool = False
 
 
 GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETUPS = {
-    "distilgpt2, LoRA": Setup(GPT2, True, 2e-3, 60, (3, 20), (100, 400), variants=True),
-    "distilgpt2, full": Setup(GPT2, False, 1e-4, 60, (3, 20), (30, 200)),
-    "SmolLM2, LoRA": Setup(SMOL, True, 1e-3, 60, (3, 20), (100, 400), variants=True),
-    "distilgpt2, LoRA, 240 steps": Setup(GPT2, True, 2e-3, 240, (1, 10), (50, 400)),
+    "distilgpt2, LoRA": Setup(GPT2, True, 1e-3, 60, (2, 15), (50, 400), 0.05, variants=True),
+    "distilgpt2, full": Setup(GPT2, False, 1e-4, 60, (2, 15), (30, 200), 0.05),
+    "SmolLM2, LoRA": Setup(SMOL, True, 1e-3, 60, (2, 15), (50, 400), 0.025, variants=True),
+    "distilgpt2, LoRA, 240 steps": Setup(GPT2, True, 1e-3, 240, (0.5, 4), (30, 200), 0.08),
 }
 SEEDS = 0, 1
 NONE, SHRINK = "lower learning rate", "shrinking the update"
 REPLAY, SPARSE_REPLAY, BOTH = "replay", "replay on every fourth step", "Kronecker and replay"
 DIAGONAL, KRONECKER, EXACT = "diagonal", "Kronecker", "Kronecker, exact directions"
-GENERATED = ", generated text"
+BUDGET, GENERATED = "Kronecker under a budget", ", generated text"
 
 
 def settings(setup, seed):
-    """Each method with a share of the learning rate, a λ, or the weight of replay's KL."""
+    """Each method with a share of the learning rate, a λ, a budget or the weight of replay's KL."""
     (diagonal, *_), (kronecker, *_) = setup.diagonal, setup.kronecker
-    yield from ((NONE, share) for share in (1, 0.3))
-    yield from ((DIAGONAL, strength) for strength in setup.diagonal)
     yield from ((KRONECKER, strength) for strength in setup.kronecker)
-    yield from [(REPLAY, 1), (SPARSE_REPLAY, 1), (BOTH, kronecker)]
-    if setup.variants and seed == SEEDS[0]:
+    yield from ((DIAGONAL, strength) for strength in setup.diagonal)
+    yield from [(REPLAY, 0.5), (REPLAY, 2), (BUDGET, setup.budget)]
+    if seed == SEEDS[0]:
+        yield from [(NONE, 1), (NONE, 0.3), (SPARSE_REPLAY, 1), (BOTH, kronecker)]
+    if seed == SEEDS[0] and setup.variants:
         yield EXACT, kronecker
-        for method, value in (DIAGONAL, diagonal), (KRONECKER, kronecker), (REPLAY, 1):
+        for method, value in (DIAGONAL, diagonal), (KRONECKER, kronecker), (REPLAY, 0.5):
             yield method + GENERATED, value
 
 
@@ -66,8 +68,7 @@ def python_source():
 
 
 def predictions(model, rows):
-    logits = model(rows, use_cache=False).logits[:, :-1].flatten(0, 1)
-    return logits.log_softmax(1, dtype=torch.float32)
+    return model(rows, use_cache=False).logits[:, :-1].flatten(0, 1).log_softmax(1)
 
 
 def divergence(now, before):
@@ -79,7 +80,8 @@ class Problem:
     """A model as it starts, with the texts, and what is estimated on it."""
 
     def __init__(self, path, name, lora, device, quick):
-        tokenizer, self.lora = AutoTokenizer.from_pretrained(name), lora
+        self._tokenizer = tokenizer = AutoTokenizer.from_pretrained(name)
+        self.lora = lora
         texts = Path(path).read_text("utf-8"), python_source()
         (old, old_held), (self.new, new_held) = (example.sequences(x, tokenizer) for x in texts)
         count, held = (2, 2) if quick else (example.FISHER_SAMPLES, example.HELD_OUT)
@@ -101,14 +103,20 @@ class Problem:
         if not generated:
             return self._old
         torch.manual_seed(0)
-        batches = generated_batches(self.start, len(self._old), example.LENGTH, batch_size=64)
-        return torch.cat([batch["input_ids"] for batch in batches]).to(self._old.device)
+        tokens, options = [], {"batch_size": 64, "tokenizer": self._tokenizer}
+        while len(tokens) < self._old.numel():  # They are joined and cut, like the real text.
+            (batch,) = generated_batches(self.start, 64, example.LENGTH, **options)
+            tokens += batch["input_ids"][batch["attention_mask"].bool()].tolist()
+        return self._old.new_tensor(tokens[: self._old.numel()]).view_as(self._old)
 
-    def _estimate(self, method, generated):
+    def _estimate(self, method, generated, value):
         batches, model = self.old(generated).split(8), self.model(0)
         if method == DIAGONAL:
             (ewc := EWC(model, 1.0)).consolidate(batches, progress=False)
             return ewc.fisher
+        if method == BUDGET:
+            (ewc := EWC(model, budget=value)).consolidate(batches, progress=False)
+            return ewc.state_dict()
         # Sums of up to four times the rank in width are kept whole, and EWC cuts them down.
         return kronecker_fisher(model, batches, rank=768 if method == EXACT else 64, progress=False)
 
@@ -122,47 +130,55 @@ class Problem:
 problem_for = functools.lru_cache(maxsize=1)(Problem)
 
 
-def stepper(model, start, old, method, value, rate, fisher):
-    """A function that takes one training step on some rows. Replay compares with `start`."""
+def stepper(model, start, old, method, value, rate, fisher, rounds=True):
+    """A function that trains on some rows, and its EWC. Replay compares with `start`.
+
+    With `rounds`, the new task runs in bfloat16. Replay never does, as rounding would blur its KL.
+    """
     trained = [p for p in model.parameters() if p.requires_grad]
     rate *= value if method == NONE else 1
     optimizer, steps = (
         torch.optim.AdamW(trained, rate, weight_decay=0, fused=True),
         itertools.count(),
     )
+    ewc = EWC(model, value, curvature="diagonal" if DIAGONAL in method else "kronecker")
     if fisher:
-        ewc = EWC(model, value, curvature="diagonal" if DIAGONAL in method else "kronecker")
-        ewc.consolidate(fisher=fisher), ewc.attach(optimizer)
+        ewc.load_state_dict(fisher) if method == BUDGET else ewc.consolidate(fisher=fisher)
+        ewc.attach(optimizer)
     weight, every = 1 if fisher else value, 4 if method == SPARSE_REPLAY else 1
 
     def step(rows):
         turn, skips = divmod(next(steps), every)
-        with torch.autocast(rows.device.type, torch.bfloat16):
+        with torch.autocast(rows.device.type, torch.bfloat16, rounds):
             loss = model.train()(rows, labels=rows, use_cache=False).loss
-            if REPLAY in method and not skips:
-                row = old[turn % len(old)][None]
-                with torch.no_grad():
-                    before = predictions(start, row)
-                loss = loss + weight * divergence(predictions(model.eval(), row), before)
+        if REPLAY in method and not skips:
+            row = old[turn % len(old)][None]
+            with torch.no_grad():
+                before = predictions(start, row)
+            loss = loss + weight * divergence(predictions(model.eval(), row), before)
         loss.backward(), optimizer.step(), optimizer.zero_grad()
 
-    return step
+    return step, ewc
 
 
 def run(path, device, quick, setup, seed, method, value):
     """The run's scores. The unprotected one also has those of its update, scaled down."""
     plan, generated = SETUPS[setup], method.endswith(GENERATED)
     problem = problem_for(path, plan.model, plan.lora, device, quick)
-    curvature = next((x for x in (EXACT, KRONECKER, DIAGONAL) if method.startswith(x)), None)
-    fisher, old = curvature and problem.fisher(curvature, generated), problem.old(generated)
-    model = problem.model(seed)
+    curvature = next(
+        (x for x in (EXACT, BUDGET, KRONECKER, DIAGONAL) if method.startswith(x)), None
+    )
+    fisher = curvature and problem.fisher(curvature, generated, method == BUDGET and value)
+    model, old = problem.model(seed), problem.old(generated)
     trained = [p for p in model.parameters() if p.requires_grad]
     initial = [p.detach().clone() for p in trained]
-    step = stepper(model, problem.start, old, method, value, plan.rate, fisher)
+    step, ewc = stepper(model, problem.start, old, method, value, plan.rate, fisher)
     order = torch.randperm(len(problem.new), generator=torch.Generator().manual_seed(seed))
     for rows in order.split(example.BATCH)[: 1 if quick else plan.steps]:
         step(problem.new[rows].to(device))
     result = {**problem.scores(model), "shrunk": []}
+    if method == BUDGET:
+        result |= {"kept": ewc.drift(), "history": ewc.report().history}
     if (method, value) == (NONE, 1):
         final = [p.detach().clone() for p in trained]
         for share in 0.85, 0.7, 0.5:

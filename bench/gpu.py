@@ -31,6 +31,7 @@ STAGES = {
     "fisher": 0.35,
     "layers": 0.4,
     "kronecker": 0.5,
+    "measuring": 0.4,
     "compute-sanitizer": 0.6,
     "sweep": 1.0,
 }

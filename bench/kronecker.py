@@ -18,7 +18,7 @@ from .models import Logits, gpt2, network
 from .runner import OURS, Case
 
 BARE, LLAMA_7B = "no EWC", "one of Llama 7B's 32 layers"
-METHODS = "distilgpt2, 4 × 64 tokens, bfloat16"
+METHODS = "distilgpt2, 4 × 64 tokens"
 
 
 def with_curvlinops(function, parameters, batches):
@@ -134,14 +134,14 @@ def methods(device):
 
     def four_steps(method):
         model = adapted(copy.deepcopy(start))
-        step = frontier.stepper(model, start, rows, method, 1, 1e-4, fishers.get(method))
+        step, _ = frontier.stepper(model, start, rows, method, 1, 1e-4, fishers.get(method), False)
         step(rows)
         return lambda: [step(rows) for _ in range(4)]
 
     contestants = {OURS: four_steps(frontier.KRONECKER), BARE: four_steps(frontier.NONE)}
     others = frontier.DIAGONAL, frontier.REPLAY, frontier.SPARSE_REPLAY, frontier.BOTH
     contestants |= {method: four_steps(method) for method in others}
-    options = {"yardsticks": tuple(contestants), "rounds": 5, "long": True}
+    options = {"yardsticks": tuple(contestants), "rounds": 4, "long": True}
     return Case("four LoRA steps", METHODS, contestants, **options)
 
 

@@ -3,35 +3,15 @@
 A table goes between `<!-- table: NAME -->` and `<!-- end -->`.
 """
 
-import json
 import re
-from collections import defaultdict
 
-import numpy as np
-
-from . import charts, targets
+from . import charts, tables, targets
 from .contest import PLAIN, best_peer
 from .fisher import GPT2, TEN_CLASSES
 from .gpu import ROOT
 from .peers import LOOP, PEERS
+from .records import grouped, load, table, timings
 from .runner import OURS, RESULTS
-
-
-def load(name):
-    return json.loads((RESULTS / f"{name}.json").read_text())
-
-
-def timings(name):
-    """{(operation, workload): {contestant: record}}."""
-    cases = defaultdict(dict)
-    for record in load(name)["records"]:
-        cases[record["operation"], record["workload"]][record["contestant"]] = record
-    return dict(cases)
-
-
-def table(header, rows):
-    lines = [header, ["---"] * len(header), *rows]
-    return "".join("| " + " | ".join(map(str, line)) + " |\n" for line in lines)
 
 
 def duration(seconds):
@@ -112,67 +92,6 @@ def host():
     return table(["On the stand-ins", "Target", "Measured"], rows)
 
 
-def mean_and_error(runs, key):
-    values = [run[key] for run in runs]
-    return f"{np.mean(values):.2f} ± {np.std(values, ddof=1) / len(values) ** 0.5:.2f}"
-
-
-def grouped(runs, *keys):
-    groups = defaultdict(list)
-    for run in runs:
-        groups[tuple(run[key] for key in keys)].append(run)
-    return groups
-
-
-def split_mnist():
-    rows = [
-        [
-            f"exact Fisher, λ = {strength:g}" if strength else "no EWC",
-            mean_and_error(runs, "accuracy"),
-            "99.12 ± 0.16" if strength else "85.41 ± 0.88",
-        ]
-        for (strength,), runs in grouped(load("split-mnist-cpu")["runs"], "strength").items()
-    ]
-    return table(["", "Accuracy (%)", "Published"], rows)
-
-
-def permuted_mnist():
-    rows = defaultdict(list)
-    for (_, method), runs in grouped(
-        load("permuted-mnist-cpu")["runs"], "optimizer", "method"
-    ).items():
-        means = {
-            x: np.mean([r["accuracy"] for r in rs])
-            for (x,), rs in grouped(runs, "strength").items()
-        }
-        strength = max(means, key=means.get)
-        rows[method].append(f"{means[strength]:.1f}" + f" at λ = {strength:g}" * bool(strength))
-    return table(["Best accuracy (%)", "SGD", "Adam"], [[k, *cells] for k, cells in rows.items()])
-
-
-def drift():
-    rows = []
-    for (method, strength), runs in grouped(
-        load("drift-cpu")["runs"], "method", "strength"
-    ).items():
-        delays = [delay for run in runs for delay in run["delays"]]
-        found = f"{len(delays)}, {min(delays)} to {max(delays)} steps late" if delays else ""
-        scores = mean_and_error(runs, "old"), mean_and_error(runs, "accuracy")
-        rows.append([method, f"{strength:g}", *scores, found])
-    return table(["Anchor set by", "λ", "Old tasks (%)", "All tasks (%)", "Detections"], rows)
-
-
-def frontier():
-    results = load("frontier-cpu")
-    runs = [{"method": "start", "rate": 0, "strength": 0, **results["start"]}, *results["runs"]]
-    rows = [
-        [r["method"], *(f"{r[k]:g}" if r[k] else "" for k in ("rate", "strength"))]
-        + [f"{r[k]:.3f}" for k in ("old", "new")]
-        for r in runs
-    ]
-    return table(["", "Learning rate", "λ", "Old text", "New text"], rows)
-
-
 def headline():
     core, fisher = timings("core-cpu"), timings("fisher-cpu")
     jobs = {
@@ -196,7 +115,7 @@ def headline():
 
 
 def target_table():
-    rows = targets.rows(timings, load)
+    rows = targets.rows()
     return table(
         ["", "Target", "Measured", ""], [[*row, "" if met else "**missed**"] for *row, met in rows]
     )
@@ -215,12 +134,12 @@ TABLES = {
     ),
     **{
         name: lambda name=name: timing_table(f"{name}-cpu")
-        for name in ("fisher", "optimizer", "sweep")
+        for name in ("fisher", "kronecker", "measuring", "optimizer", "sweep")
     },
     "layers": lambda: timing_table("layers-cpu", "sampled Fisher"),
     "kinds": kinds,
     "peers": peers,
-    **{f.__name__: f for f in (gpu, host, split_mnist, permuted_mnist, drift, frontier)},
+    **{f.__name__: f for f in (gpu, host, *tables.TABLES)},
 }
 
 
@@ -242,6 +161,4 @@ def main():
     charts.speed(timings("core-cpu")).savefig(images / "speed.png", dpi=100)
     runs = grouped(load("permuted-mnist-cpu")["runs"], "optimizer", "method", "strength")
     charts.strengths(runs).savefig(images / "permuted_mnist.png", dpi=100)
-    results = load("frontier-cpu")
-    figure = charts.frontier(results["start"], grouped(results["runs"], "method"))
-    figure.savefig(images / "frontier.png", dpi=100)
+    charts.frontier(load("frontier-cpu")["runs"]).savefig(images / "frontier.png", dpi=100)

@@ -4,12 +4,18 @@ import itertools
 
 import numpy as np
 
+from . import frontier as lm
+from . import tables
 from .architectures import LONG, OPAQUE
 from .contest import PLAIN, best_peer
 from .fisher import GPT2, TEN_CLASSES
+from .kronecker import BARE, LLAMA_7B
 from .layers import TRAINING
+from .measuring import FIXED
 from .peers import LOOP
+from .records import grouped, load, timings
 from .runner import OURS
+from .ten_permutations import REPLAY
 
 #: The most time that the sampled Fisher may take, in plain gradient passes.
 PASSES = {
@@ -126,7 +132,7 @@ def _mean(runs, key, **wanted):
     return np.mean([run[key] for run in runs if wanted.items() <= run.items()])
 
 
-def _experiments(load):
+def _experiments():
     runs = load("split-mnist-cpu")["runs"]
     strength = max(run["strength"] for run in runs)
     yield _row("Split MNIST, accuracy", _mean(runs, "accuracy", strength=strength), "≥", 99.1, "%")
@@ -147,35 +153,78 @@ def _experiments(load):
     )
     share = 100 * (found - none) / (known - none)
     yield _row("`OnlineEWC`: share of the gain from true boundaries", share, "≥", 80, "%")
-    results = load("frontier-cpu")
-    for run in results["runs"]:
-        if run["method"] in ("EWC", "EWC, lower rate", "LoRA with EWC"):
-            baselines = (
-                ["LoRA"] if "LoRA" in run["method"] else ["lower learning rate", "L2", "LoRA"]
-            )
-            rises = [_rise_at(run["new"], method, results) for method in baselines]
-            if rises := [rise for rise in rises if rise is not None]:
-                ratio = (run["old"] - results["start"]["old"]) / min(rises)
-                name = f"{run['method']}, λ = {run['strength']:g}"
-                yield _row(f"{name}: forgetting against the best baseline", ratio, "≤", 0.5)
 
 
-def _rise_at(new_loss, method, results):
-    """A method's forgetting at this new-text loss, interpolated, or None if out of its reach."""
-    # Each method runs from no learning at all to, for L2, the unprotected run that it starts from.
-    runs = [run for run in results["runs"] if run["method"] == method]
-    runs += [results["start"], *results["runs"][: method == "L2"]]
-    points = sorted((run["new"], run["old"] - results["start"]["old"]) for run in runs)
-    # A run that another one beats on both texts is no part of the method's frontier.
-    points = [p for i, p in enumerate(points) if all(p[1] < q[1] for q in points[:i])]
-    return float(np.interp(new_loss, *zip(*points))) if new_loss >= points[0][0] else None
+def _kronecker(cases):
+    for (operation, name), case in cases.items():
+        for peer, bound in {PLAIN: 1.5, "curvlinops": 0.5, "kronfluence": 0.5}.items():
+            if peer in case:
+                title = f"`kronecker_fisher`, {name}: time against {peer}"
+                yield _row(title, _ratio(case, OURS, peer), "≤", bound)
+        if operation in ("LoRA step", "training step") and "tokens" in name:
+            title = f"A Kronecker {operation}, {name}: time against no EWC"
+            yield _row(title, _ratio(case, OURS, BARE), "≤", 1.05 if "LoRA" in operation else 1.08)
+    size = 32 * cases["penalty", LLAMA_7B][OURS]["state_bytes"] / 1e6
+    yield _row("Kronecker state under LoRA, for Llama 7B's shapes", size, "≤", 700, " MB")
+    groups = grouped(load("ten-permutations-cpu")["runs"], "method")
+    best = {name: tables.best_settings(runs, "accuracy")[1] for (name,), runs in groups.items()}
+    for rival, bound in ("diagonal", 15), (REPLAY, 0):
+        lead = best["kronecker"] - best[rival]
+        yield _row(
+            f"Ten permuted MNISTs: Kronecker's lead over {rival}", lead, "≥", bound, " points"
+        )
+    for setup, (rival, bound) in itertools.product(lm.SETUPS, [(lm.DIAGONAL, 0.5), (lm.REPLAY, 1)]):
+        ratios = [x for x in tables.drift_ratios(setup, lm.KRONECKER, rival) if x is not None]
+        title = f"{setup}: Kronecker's drift against {rival}"
+        yield (
+            _row(title, max(ratios), "≤", bound)
+            if ratios
+            else (title, f"≤ {bound}×", "no common range", False)
+        )
+    runs = load("frontier-cpu")["runs"]
+    for exact in (run for run in runs if run["method"] == lm.EXACT):
+        same = {key: exact[key] for key in ("setup", "seed", "value")}
+        ratio = _mean(runs, "drift", method=lm.KRONECKER, **same) / exact["drift"]
+        yield _row(f"{exact['setup']}: drift against exact top directions", ratio, "≤", 1.1)
 
 
-def rows(timings, load):
+def _budget(cases):
+    outcomes, texts = dict(tables.budget_outcomes()), list(tables.language_budgets())
+    kept, unseen, binding = (
+        [x for each in outcomes.values() for x in each[key]]
+        for key in ("kept", "unseen", "binding")
+    )
+    kept += [x["kept"] / x["value"] for x in texts]
+    of_texts = [x["drift"] / x["value"] for x in texts]
+    title = f"Under a budget, of {len(kept)} tasks: the"
+    yield _row(f"{title} highest final drift on the kept samples", max(kept), "≤", 1.1)
+    yield _row(f"{title} highest on unseen samples", max(unseen + of_texts), "≤", 1.5)
+    yield _row(
+        f"{title} lowest on unseen samples, where it binds", min(binding + of_texts), "≥", 0.5
+    )
+    for problem, x in outcomes.items():
+        behind = x["best"] - x["score"]
+        yield _row(f"{problem}: a budget behind the best λ", behind, "≤", 1.5, " points")
+    excess = max(x["excess"] for x in texts if x["excess"] is not None)
+    yield (
+        "Language models: a budget's loss above a fixed λ's, at most",
+        "≤ 0.02",
+        f"{excess:.3f}",
+        excess <= 0.02,
+    )
+    for (_, name), case in cases.items():
+        yield _row(
+            f"{name}: time under a budget against a fixed λ", _ratio(case, OURS, FIXED), "≤", 1.05
+        )
+
+
+def rows():
     """Name, target, measured figure, and whether it is met."""
     yield from _core(timings("core-cpu"))
     yield from _fisher(timings("fisher-cpu"))
     yield from _layers(timings("layers-cpu"))
     yield from _optimizer(timings("optimizer-cpu"))
     yield from _sweep(timings("sweep-cpu"))
-    yield from _experiments(load)
+    yield from _experiments()
+    yield from _kronecker(timings("kronecker-cpu"))
+    yield from _budget(timings("measuring-cpu"))

@@ -9,6 +9,7 @@ import torch
 
 from bench import (
     architectures,
+    budget,
     contest,
     core,
     drift,
@@ -23,6 +24,8 @@ from bench import (
     split_mnist,
     split_mnist_time,
     targets,
+    ten_permutations,
+    tradeoffs,
 )
 
 from .processes import python
@@ -42,7 +45,9 @@ def test_the_gpu_run_completes_at_toy_sizes(tmp_path):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("suite", ["core", "optimizer", "fisher", "sweep"])
+@pytest.mark.parametrize(
+    "suite", ["core", "optimizer", "fisher", "kronecker", "measuring", "sweep"]
+)
 def test_a_cpu_suite_completes_at_toy_sizes(tmp_path, suite):
     python("-m", "bench", suite, "--quick", "--output", tmp_path / "results.json")
     assert json.loads((tmp_path / "results.json").read_text())["records"]
@@ -125,13 +130,26 @@ def test_a_stage_reports_trouble(code, seconds, status):
     assert gpu.stage("stage", [sys.executable, "-c", code], seconds)["status"] == status
 
 
-@pytest.mark.parametrize("module", [split_mnist_time, permuted_mnist, drift, split_mnist])
+@pytest.mark.parametrize(
+    "module", [split_mnist_time, permuted_mnist, drift, split_mnist, ten_permutations, budget]
+)
 def test_the_mnist_experiments_run(module, tmp_path, monkeypatch, rng):
     images, labels = rng.integers(256, size=(100, 28, 28), dtype=np.uint8), np.arange(100) % 10
     np.savez(tmp_path / "mnist.npz", x_train=images, y_train=labels, x_test=images, y_test=labels)
     monkeypatch.setattr(mnist, "in_parallel", lambda f, jobs: [job | f(**job) for job in jobs])
     runs = module.main(tmp_path / "mnist.npz", "cpu", quick=True)["runs"]
-    assert len(runs) > 1 and all(0 <= run["accuracy"] <= 100 for run in runs)
+    scores = [run.get("accuracy", run.get("score")) for run in runs]
+    assert len(runs) > 1 and np.isfinite(scores).all()
+
+
+def test_methods_are_compared_only_where_both_were_measured():
+    ours, theirs = [(2.0, 0.4), (3.0, 0.1)], [(2.5, 0.4), (2.7, 0.9), (3.5, 0.1)]
+    assert tradeoffs.drift_ratio(ours, theirs) == pytest.approx(0.5)
+    assert tradeoffs.drift_ratio(ours, [(3.1, 0.1), (4.0, 0.01)]) is None
+    assert (tradeoffs.loss_at(ours, 0.2), tradeoffs.loss_at(ours, 0.5)) == (
+        pytest.approx(2.5),
+        None,
+    )
 
 
 @pytest.mark.parametrize("page", report.pages(), ids=lambda page: page.name)

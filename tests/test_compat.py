@@ -12,6 +12,8 @@ import numpy as np
 import pytest
 import torch
 import transformers
+from accelerate import Accelerator
+from accelerate.state import AcceleratorState
 from torch import nn
 from torch.autograd.graph import get_gradient_edge
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
@@ -165,6 +167,18 @@ def test_peft():
     before = list(map(for_peft.switches, base))
     with model.disable_adapter():
         assert all(a != b for a, b in zip(map(for_peft.switches, base), before))
+
+
+def test_accelerate():
+    AcceleratorState._reset_state(True)
+    model, ids = hugging_face("llama").eval(), torch.ones(1, 2).long()
+    expected = model(ids).logits
+    assert for_torch.forward_without_autocast(model) is None
+    Accelerator(cpu=True, mixed_precision="bf16").prepare(model)
+    AcceleratorState._reset_state(True)
+    assert not torch.equal(model(ids).logits, expected)
+    assert torch.equal(for_torch.forward_without_autocast(model)(ids).logits, expected)
+    assert model.config._attn_implementation == "sdpa"
 
 
 def test_transformers(tmp_path):

@@ -8,7 +8,7 @@ from accelerate import Accelerator
 from accelerate.state import AcceleratorState
 
 from gpu_ewc.torch import EWC, AdamW
-from gpu_ewc.transformers import EWCCallback, generated_batches
+from gpu_ewc.transformers import EWCCallback
 
 from .torch.conftest import device, seeded  # noqa: F401
 from .torch.models import hugging_face
@@ -34,7 +34,7 @@ def trainer(model, folder, kind=transformers.Trainer, options=None, **settings):
     defaults = {"max_steps": 4, "max_grad_norm": 0, "learning_rate": 1e-2, "adam_epsilon": 1e-2}
     defaults |= {"save_strategy": "no", "use_cpu": True, "logging_steps": 1, "disable_tqdm": True}
     arguments = transformers.TrainingArguments(
-        folder, per_device_train_batch_size=2, report_to=[], **defaults | settings
+        folder, report_to=[], **{"per_device_train_batch_size": 2} | defaults | settings
     )
     arguments._n_gpu = min(arguments.n_gpu, 1)  # With more, the Trainer uses DataParallel.
     data = [{"input_ids": ids, "labels": ids} for ids in IDS]
@@ -163,16 +163,56 @@ def test_an_accelerate_prepared_optimizer():
     t.assert_equal()
 
 
-def test_generated_text_follows_the_models_distribution(device):  # noqa: F811
-    model, generator = hugging_face("gpt2").to(device), torch.Generator().manual_seed(0)
-    (batch,) = generated_batches(model, 20_000, 3, batch_size=20_000, generator=generator)
-    assert model.training and batch["input_ids"][:, 0].unique().tolist() == [1]
-    p = model.eval()(torch.tensor([[1, i] for i in range(11)], device=device)).logits.softmax(2)
-    counts = (11 * batch["input_ids"][:, 1] + batch["input_ids"][:, 2]).bincount(minlength=121)
-    expected = (p[0, 0, :, None] * p[:, 1]).flatten().cpu()
-    torch.testing.assert_close(counts / 20_000, expected, atol=0.006, rtol=0)
-    with pytest.raises(TypeError, match="not a causal language model"):
-        generated_batches(hugging_face("bert"))
+def adapted():
+    peft = pytest.importorskip("peft")
+    torch.manual_seed(0)
+    return peft.get_peft_model(hugging_face("llama"), peft.LoraConfig(task_type="CAUSAL_LM"))
+
+
+@pytest.mark.parametrize("bf16", [False, True])
+def test_a_budget_is_one_line_and_resumes(tmp_path, bf16):
+    def train(resume=None):
+        AcceleratorState._reset_state(True)
+        callback = EWCCallback(budget=1e-3, samples=32, length=6)
+        settings = {"max_steps": 100, "save_strategy": "steps", "save_steps": 60, "bf16": bf16}
+        settings |= {
+            "learning_rate": 3e-3,
+            "adam_epsilon": 1e-8,
+            "logging_steps": 50,
+            "lr_scheduler_type": "constant",
+        }
+        settings |= {"per_device_train_batch_size": 32}
+        run = trainer(adapted(), tmp_path, options={"callbacks": [callback]}, **settings)
+        run.train(resume)
+        return run, callback.ewc
+
+    (run, ewc), (resumed, _) = train(), train(str(tmp_path / "checkpoint-60"))
+    assert 3e-4 < ewc.drift() < 1.1e-3 and ewc.model is run.model
+    logs = run.state.log_history[1]
+    assert (logs["ewc_drift"], logs["ewc_lambda"]) == (
+        ewc.report().history[-1].drift,
+        ewc.ewc_lambda,
+    )
+    torch.testing.assert_close(resumed.model.state_dict(), run.model.state_dict(), atol=0, rtol=0)
+
+
+def test_the_callback_takes_old_batches_and_keeps_its_anchor(tmp_path):
+    callback = EWCCallback(ewc_lambda=3.0, batches=iter([IDS]))
+    run = trainer(hugging_face("llama"), tmp_path, options={"callbacks": [callback]})
+    anchor = copy.deepcopy(dict(run.model.named_parameters()))
+    run.train(), run.train()
+    assert callback.ewc.fisher_info["samples"] == len(IDS)
+    torch.testing.assert_close(callback.ewc.anchor, anchor)
+    assert "ewc_drift" not in run.state.log_history[0]
+
+
+def test_the_callbacks_options_are_checked_at_once():
+    with pytest.raises(TypeError, match="either a budget"):
+        EWCCallback()
+    with pytest.raises(TypeError, match="either an EWC, or the options"):
+        EWCCallback(protected()[1], budget=0.1)
+    with pytest.raises(TypeError, match="budgets"):
+        EWCCallback(budgets=0.1)
 
 
 def test_a_kill_just_after_the_trainers_own_save_loses_nothing(tmp_path):

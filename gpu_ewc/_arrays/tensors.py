@@ -129,7 +129,7 @@ class Torch(Library):
                 return self.empty(like, dtype, shape)
         if shape is not None:
             return like.new_empty(shape, dtype=self.dtype(dtype))
-        if (size := like.numel() * ITEMSIZE[dtype]) < _HUGE or not like.is_cpu:
+        if (size := like.numel() * self.dtype(dtype).itemsize) < _HUGE or not like.is_cpu:
             return torch.empty_like(like, dtype=self.dtype(dtype))
         raw = np.empty(size + _LINE, np.uint8)
         memory = torch.from_numpy(raw[-raw.ctypes.data % _LINE :][:size]).untyped_storage()

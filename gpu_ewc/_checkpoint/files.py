@@ -14,7 +14,7 @@ from gpu_ewc._arrays.libraries import NUMPY
 from gpu_ewc._arrays.tree import Structure
 from gpu_ewc._checkpoint.schema import Contents, Schema, Section, Stored
 
-_DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64"}
+_DTYPES = {"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "U8": "uint8"}
 
 FilePath = str | os.PathLike[str]
 

@@ -9,7 +9,7 @@ from typing import Any, NamedTuple, Protocol
 import numpy as np
 
 from gpu_ewc._arrays.buffers import Buffers
-from gpu_ewc._arrays.libraries import NUMPY, Array, Library
+from gpu_ewc._arrays.libraries import NUMPY, Array, Library, library_of
 from gpu_ewc._arrays.tree import Structure, label
 from gpu_ewc._ops import values
 from gpu_ewc._ops.checks import fits
@@ -90,6 +90,7 @@ class Holds(enum.Enum):
 
     FISHER = "finite and not negative"
     VALUES = "finite"
+    BYTES = "uint8"
 
 
 class Schema(NamedTuple):
@@ -119,6 +120,10 @@ class Schema(NamedTuple):
             fisher = self.sections[name] is Holds.FISHER
             require = values.require_fisher if fisher else values.require_finite
             for key, array in zip(section.structure.keys, section.arrays):
+                if self.sections[name] is Holds.BYTES:
+                    if array.dtype != "uint8" or len(array.shape) != 1:
+                        raise ValueError(f"{label(name, key)} must be a vector of uint8.")
+                    continue
                 for _, block in array.blocks():
                     require(Buffers.of(block, name), label(name, key), None)
 
@@ -173,11 +178,19 @@ def _plain_pairs(ties: Mapping[Any, Any]) -> list[list[Any]]:
     return [[tuple(k) if isinstance(k, tuple) else k for k in pair] for pair in ties.items()]
 
 
+def raw(arrays: Mapping[str, Array]) -> Buffers:
+    """A section of bytes."""
+    library = library_of(next(iter(dict(arrays).values()))) or NUMPY
+    return Buffers(Structure("dict", list(arrays)), library, list(arrays.values()))
+
+
 def sections_of(state: Mapping[str, Any], schema: Schema) -> dict[str, Section]:
     """The arrays in a state dict."""
     sections = {}
-    for name in schema.sections:
-        if state.get(name) is not None:
+    for name, holds in schema.sections.items():
+        if holds is Holds.BYTES and state.get(name):
+            sections[name] = Section.of(raw(state[name]))
+        elif state.get(name) is not None:
             given = Buffers.of(state[name], name)
             structure = given.structure.tied(state["ties"].get(name, ()))
             arrays = structure.flatten(given.unflatten(), name)

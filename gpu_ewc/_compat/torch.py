@@ -67,6 +67,15 @@ HOOKS_INSTALLED = "_output_capturing_hooks_installed"
 BatchNorm = nn.modules.batchnorm._BatchNorm
 
 
+def forward_without_autocast(model: nn.Module) -> Any:
+    """The model's `forward` before Accelerate put it under autocast, or None if it has not.
+
+    It is also None for flash attention, which cannot do without.
+    """
+    attention = getattr(getattr(model, "config", None), "_attn_implementation", "")
+    return None if "flash" in str(attention) else vars(model).get("_original_forward")
+
+
 def _without_dispatch(function: Any) -> Callable[..., Any]:
     names = function.__globals__ | {"has_torch_function": lambda _: False}
     return types.FunctionType(function.__code__, names, argdefs=function.__defaults__)

@@ -135,6 +135,9 @@ class Protector(abc.ABC):
         self.statistics.finish_release()
         self.ledger.begin_step(optimizer, shared)
 
+    def end_step(self, optimizer: Optimizer) -> None:
+        self.ledger.end_step(optimizer)
+
     def require_parameters_in(self, optimizer: Optimizer) -> None:
         def lacks(view: View) -> bool:
             return view.everything.isdisjoint(parameters_of(optimizer))
@@ -208,7 +211,11 @@ class Protector(abc.ABC):
         groups = (g for optimizer in optimizers_of(self) for g in groups_of(optimizer, False))
         return {id(p): group.sign for group in groups for p in group.params}
 
+    def before_addition(self) -> None:  # noqa: B027
+        """The penalty's gradient is about to be added outside a step. This may refuse."""
+
     def add_gradient(self) -> None:
+        self.before_addition()
         self.view()
         signs, params = self._signs(), list(self.model.parameters())
         groups = [Group([p for p in params if signs.get(id(p), 1) == x], x) for x in (1.0, -1.0)]
@@ -227,6 +234,8 @@ class Protector(abc.ABC):
         Those of `returned` it may hand to its caller. Returns the ids of the parameters that it
         has to leave out.
         """
+        if params:
+            self.before_addition()
         attached, served = self._signs(), set[int]()
         self.watch(optimizers_of(self))
         self.ledger.note_returned([p for p in returned if id(p) in attached])

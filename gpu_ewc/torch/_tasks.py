@@ -1,28 +1,35 @@
 """The state behind `EWC`: one curvature, which each finished task replaces."""
 
 import json
+import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
 from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, nn
+from torch.optim import Optimizer
 
 from gpu_ewc import _settings
-from gpu_ewc._checkpoint.schema import Contents, Holds, Schema, Section, require_shapes
+from gpu_ewc._checkpoint.schema import Contents, Holds, Schema, Section, raw, require_shapes
 from gpu_ewc._compat import torch as compat
 from gpu_ewc._interrupts import completely
 from gpu_ewc._state.tasks import SCHEMA, Saved
-from gpu_ewc.torch import _checkpoint, _distributed, _model, _statistics, _tracking
+from gpu_ewc.torch import _checkpoint, _distributed, _statistics, _tracking
+from gpu_ewc.torch._budget import Budget, Goal, checkpoint
+from gpu_ewc.torch._budget.collecting import Collector
 from gpu_ewc.torch._curvature import Curvature, Recipe
 from gpu_ewc.torch._curvature.diagonal import Diagonal
 from gpu_ewc.torch._curvature.kronecker import Kronecker
+from gpu_ewc.torch._differentiable import Differentiable
 from gpu_ewc.torch._distributed import Ranks, Sharding
 from gpu_ewc.torch._protector import Protector
+from gpu_ewc.torch._step.guard import optimizers_of
 from gpu_ewc.torch._tracking import Known, View
 
 _KINDS: dict[str, type[Curvature]] = {"diagonal": Diagonal, "kronecker": Kronecker}
-_OF_KRONECKER = dict.fromkeys(("weights", "directions", "low_rank"), Holds.VALUES)
+_SECTIONS = dict.fromkeys(("weights", "directions", "low_rank"), Holds.VALUES)
+_SECTIONS |= {"diagonals": Holds.FISHER, "kept": Holds.BYTES}
 
 
 def kind_for(name: Any, recipe: Recipe) -> type[Curvature]:
@@ -44,10 +51,11 @@ class _State(NamedTuple):
     statistics: Mapping[str, Tensor]
     view: View
     fitted: bool
+    budget: Budget | None
 
 
 class TaskProtector(Protector):
-    schema = Schema(SCHEMA.kind, {**SCHEMA.sections, **_OF_KRONECKER, "diagonals": Holds.FISHER})
+    schema = Schema(SCHEMA.kind, SCHEMA.sections | _SECTIONS)
 
     def __init__(
         self,
@@ -56,9 +64,13 @@ class TaskProtector(Protector):
         hold_statistics: Any,
         kind: type[Curvature],
         recipe: Recipe,
+        goal: Goal | None,
+        distribution: Any,
     ) -> None:
         super().__init__(model, strength, hold_statistics)
-        self.kind, self.recipe = kind, recipe
+        self.kind, self.recipe, self.goal, self.distribution = kind, recipe, goal, distribution
+        #: Under a goal, from the first consolidation on.
+        self.budget: Budget | None = None
         kind.require(self._view)
         self.curvature: Curvature | None = None
         self.info: dict[str, Any] | None = None
@@ -97,10 +109,16 @@ class TaskProtector(Protector):
     def _install(self, state: _State) -> None:
         self.curvature, self.info, self.known = state.curvature, state.info, state.known
         self._view, self._fitted, self._unprotected = state.view, state.fitted, None
+        if self.budget:
+            self.budget.close()
+        if (budget := state.budget) is not None:
+            self._strength = budget.steering.strength
+            budget.open(self.model)
+        self.budget = budget
         self._hold(state.statistics)
 
     def reset(self) -> None:
-        empty = _State(None, None, Known({}, []), {}, self._view, self._fitted)
+        empty = _State(None, None, Known({}, []), {}, self._view, self._fitted, None)
         completely(lambda: self._install(empty))
 
     def consolidate(
@@ -114,6 +132,10 @@ class TaskProtector(Protector):
         if batches is not None or view is not self._view:
             _distributed.refuse_unsupported(self.wrapper)
         estimate: Any = given
+        if batches is not None and "log_likelihood" not in options and callable(self.distribution):
+            options.setdefault("distribution", self.distribution)
+        if self.goal:
+            batches = Collector.of(batches, options, self.distribution, self.goal.bounds.kept_bytes)
         if batches is not None:
             options.setdefault("parameters", view.trainable() or None)
             if "process_group" not in options:
@@ -129,13 +151,37 @@ class TaskProtector(Protector):
             raise ValueError("The Fisher is zero everywhere, so it would protect nothing.")
         statistics = _statistics.capture(view, lambda n: new.matters(n) if n in names else None)
         held = self.statistics.values()
-        before = _State(self.curvature, self.info, self.known, held, self._view, self._fitted)
-        after = _State(new, info, Known.of(view, names), statistics, view, True)
+        before = _State(
+            self.curvature, self.info, self.known, held, self._view, self._fitted, self.budget
+        )
+        budget = None
+        if self.goal and isinstance(batches, Collector):
+            task = batches.task(self.model, options["process_group"])
+            budget = Budget.after(self, task, estimate, self.goal, view, accumulates)
+        after = _State(new, info, Known.of(view, names), statistics, view, True, budget)
         try:
             self._install(after)
         except BaseException:  # Whoever is interrupted will try again, and must not add it twice.
             completely(lambda: self._install(before))
             raise
+
+    def begin_step(self, optimizer: Optimizer, shared: bool) -> None:
+        if self.budget and self.goal:
+            self.budget.begin_step(self, optimizer, self.goal.budget)
+        super().begin_step(optimizer, shared)
+
+    def end_step(self, optimizer: Optimizer) -> None:
+        super().end_step(optimizer)
+        if self.budget and self.goal:
+            self.budget.end_step(self, optimizer, self.goal.budget)
+            self._strength = self.budget.steering.strength
+
+    def before_addition(self) -> None:
+        if self.budget and not optimizers_of(self):
+            raise RuntimeError(
+                "A budget is held by measuring after steps, so call ewc.attach(optimizer) as well. "
+                "The penalty still enters each step once."
+            )
 
     def value(self) -> Tensor:
         with torch.no_grad():
@@ -147,7 +193,7 @@ class TaskProtector(Protector):
             return torch.zeros((), device=device, requires_grad=torch.is_grad_enabled())
         names = dict.fromkeys(curvature.covered.values())
         inputs = [p for name in names for p in self._view.moving(name)]
-        return _Differentiable.apply(self, curvature, *inputs)  # type: ignore[no-any-return, no-untyped-call]
+        return Differentiable.apply(self, curvature, *inputs)  # type: ignore[no-any-return, no-untyped-call]
 
     def measures(self) -> list[tuple[str, list[float]]]:
         if (curvature := self.terms()) is None:
@@ -166,7 +212,8 @@ class TaskProtector(Protector):
         arrays = (
             array for section in self.curvature.sections().values() for array in section.arrays
         )
-        return weakref.ref(self.curvature), self.strength, list(map(compat.version, arrays))
+        steering = self.strength, self.goal, self.budget and self.budget.pace.steps
+        return weakref.ref(self.curvature), *steering, list(map(compat.version, arrays))
 
     def export(self) -> Contents:
         self.view()
@@ -179,6 +226,9 @@ class TaskProtector(Protector):
         sections["statistics"] = _statistics.as_section(self.statistics.values())
         own = {"curvature": self.kind.name, "rank": self.recipe.rank}
         own |= curvature.settings() if curvature else {}
+        if self.goal:
+            own["budget"], kept = checkpoint.export(self.goal, self.budget)
+            sections["kept"] = raw(kept) if kept else None
         return saved.as_json() | self._model_settings() | own, sections
 
     def own_parts(self, sections: Mapping[str, Section]) -> dict[str, Section]:
@@ -214,45 +264,20 @@ class TaskProtector(Protector):
                 statistics = _statistics.saved(settings, sections, view)
             known = Known.saved(settings, view, curvature.protected() if curvature else ())
             hold = self._saved_hold(settings)
+            own = self.budget and [each.distribution for each in self.budget.kept.readings]
+            goal, budget = checkpoint.read(settings, sections, self.distribution or own)
+            if goal and bool(curvature) != bool(budget):
+                raise ValueError("it has a budget, but lacks its samples or its curvature.")
+        if self.goal and not goal:
+            warnings.warn(
+                f"This checkpoint has no budget, so its λ of {strength:g} is fixed from now on.",
+                stacklevel=2,
+            )
 
         def change() -> None:
-            self.kind, self.recipe = kind, recipe
+            self.kind, self.recipe, self.goal = kind, recipe, goal
             self._strength, self.hold_statistics = strength, hold
-            self._install(_State(curvature, info, known, statistics, view, False))
+            self._install(_State(curvature, info, known, statistics, view, False, budget))
 
         completely(change)
         self.view()  # Only now does it move to the device, where the old state has been freed.
-
-
-class _Differentiable(torch.autograd.Function):
-    """The penalty as one node of the graph, which keeps nothing but the parameters."""
-
-    @staticmethod
-    def forward(ctx: Any, owner: TaskProtector, curvature: Curvature, *inputs: Tensor) -> Tensor:
-        ctx.details = owner, curvature, owner.strength, inputs
-        ctx.save_for_backward(*inputs)
-        with compat.no_autocast():
-            return (curvature.value() * (owner.strength / 2)).to(_model.wide(inputs[0]))
-
-    @staticmethod
-    @torch.autograd.function.once_differentiable
-    def backward(ctx: Any, factor: Tensor) -> tuple[Tensor | None, ...]:
-        if torch.compiler.is_compiling():
-            return torch.compiler.disable(_Differentiable.backward)(ctx, factor)  # type: ignore[no-any-return]
-        _ = ctx.saved_tensors  # which raises if a parameter has changed since the forward pass
-        owner, curvature, strength, inputs = ctx.details
-        needed, leaves = ctx.needs_input_grad[2:], ctx.next_functions[-len(inputs) :]
-        delivered, returned = list[Tensor](), list[Tensor]()
-        for parameter, need, (leaf, _) in zip(inputs, needed, leaves):
-            if need:
-                (delivered if compat.will_accumulate(leaf) else returned).append(parameter)
-        served = owner.before_backward(delivered, returned, curvature.covered)
-        needed = [need and id(parameter) not in served for parameter, need in zip(inputs, needed)]
-        params = [parameter for parameter, need in zip(inputs, needed) if need]
-        found = map(_like, params, curvature.gradients(params, strength, factor))
-        return None, None, *(next(found) if need else None for need in needed)
-
-
-def _like(parameter: Tensor, part: Tensor) -> Tensor:
-    sharding, part = Sharding.of(parameter), part.to(parameter.dtype)
-    return sharding.join(part) if sharding else part

@@ -2,23 +2,28 @@
 
 import contextlib
 import os
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.distributions import Distribution
 
 from gpu_ewc import _backends, _settings
 from gpu_ewc._checkpoint import schema
 from gpu_ewc._checkpoint.schema import Section
 from gpu_ewc._state.merging import Rule
+from gpu_ewc.report import LayerReport
 from gpu_ewc.torch import _checkpoint
+from gpu_ewc.torch._budget import Goal
 from gpu_ewc.torch._curvature import Recipe
 from gpu_ewc.torch._distributed import Ranks, Sharding, joined, local
 from gpu_ewc.torch._front import OnModel
 from gpu_ewc.torch._tasks import TaskProtector, kind_for
 from gpu_ewc.torch.fisher.kronecker.blocks import KroneckerFisher
+
+_Function = Callable[[Any, Any], Distribution]
 
 
 class EWC(OnModel[TaskProtector]):
@@ -31,16 +36,24 @@ class EWC(OnModel[TaskProtector]):
     Parameters
     ----------
     model : torch.nn.Module
-    ewc_lambda : float
-        The strength λ.
+    ewc_lambda : float, optional
+        A fixed strength λ. Give either this or `budget`.
+    budget : float, optional
+        How far the old predictions may drift, as a KL divergence in nats for each prediction.
+        `consolidate` then keeps some old inputs, and λ is steered to hold the drift on them.
     curvature : {"diagonal", "kronecker"}, optional
-        By default the diagonal Fisher. "kronecker" makes a weight matrix's penalty
-        λ/2 · tr(Δᵀ G Δ A), which forgets less, and under LoRA keeps nothing of a weight's size.
+        "kronecker" makes a weight matrix's penalty λ/2 · tr(Δᵀ G Δ A), which forgets less, and
+        under LoRA keeps nothing of a weight's size. It is the default with a budget alone.
     rank : int
         The directions that are kept of each of those factors.
     mode, decay, fisher_dtype, backend
         As in `gpu_ewc.ElasticWeightConsolidation`, but `mode` is "online" by default. With
         "kronecker", "separate" is refused, and the last two apply only to its diagonal part.
+    kept_samples, kept_bytes : int
+        The most that a budget keeps on the host, of all tasks together.
+    distribution : callable or list of them, optional
+        The default for that option of `consolidate`. A budget's checkpoint cannot hold functions,
+        so `load` takes them from here. A list, with one for each task, serves only that purpose.
     hold_statistics : bool
         Whether BatchNorm and its kin use and keep their consolidated running statistics while the
         penalty is active, whatever `model.train()` does.
@@ -48,13 +61,14 @@ class EWC(OnModel[TaskProtector]):
     Raises
     ------
     TypeError, ValueError
-        If a setting is out of range, or the model has an unsupported engine or adapter.
+        If a setting is out of range, both or neither of `ewc_lambda` and `budget` are given, or the
+        model has an unsupported engine or adapter.
 
     Examples
     --------
     >>> model = torch.nn.Linear(4, 3)
     >>> optimizer = torch.optim.SGD(model.parameters(), lr=0.1)
-    >>> ewc = EWC(model, ewc_lambda=100.0)
+    >>> ewc = EWC(model, budget=0.02)
     >>> ewc.consolidate([torch.randn(8, 4)])
     >>> handle = ewc.attach(optimizer)
     >>> ewc.penalty().item()
@@ -64,10 +78,14 @@ class EWC(OnModel[TaskProtector]):
     def __init__(
         self,
         model: nn.Module,
-        ewc_lambda: float,
+        ewc_lambda: float | None = None,
         *,
+        budget: float | None = None,
         curvature: str | None = None,
         rank: int = 64,
+        kept_samples: int = 2048,
+        kept_bytes: int = 2**27,
+        distribution: _Function | Sequence[_Function | None] | None = None,
         mode: str = "online",
         decay: float = 1.0,
         hold_statistics: bool = True,
@@ -76,8 +94,17 @@ class EWC(OnModel[TaskProtector]):
     ) -> None:
         rule, backend = Rule.checked(mode, decay, fisher_dtype), _backends.check_name(backend)
         recipe = Recipe(rule, _settings.count("rank", rank, 1), backend)
-        kind = kind_for("diagonal" if curvature is None else curvature, recipe)
-        self.internals = TaskProtector(model, ewc_lambda, hold_statistics, kind, recipe)
+        if (ewc_lambda is None) == (budget is None):
+            raise TypeError("EWC takes either a budget, such as budget=0.02, or an ewc_lambda.")
+        functions = distribution if isinstance(distribution, list | tuple) else [distribution]
+        if not all(function is None or callable(function) for function in functions):
+            raise TypeError(f"distribution must be a function or a list of them: {distribution!r}.")
+        goal = None if budget is None else Goal.checked(budget, kept_samples, kept_bytes)
+        default = "kronecker" if goal else "diagonal"
+        kind = kind_for(default if curvature is None else curvature, recipe)
+        self.internals = TaskProtector(
+            model, 0.0 if goal else ewc_lambda, hold_statistics, kind, recipe, goal, distribution
+        )
 
     def consolidate(
         self,
@@ -101,7 +128,8 @@ class EWC(OnModel[TaskProtector]):
         Raises
         ------
         TypeError
-            Unless exactly one of `batches` and `fisher` is given.
+            Unless exactly one of `batches` and `fisher` is given. Under a budget also for `fisher`,
+            and for `log_likelihood` with no `distribution`, which give no predictions to compare.
         ValueError
             If the batches cannot be read, the Fisher is negative, not finite or zero everywhere,
             or a protected parameter has shrunk or vanished.
@@ -129,9 +157,69 @@ class EWC(OnModel[TaskProtector]):
             return torch.compiler.disable(self.penalty)()  # type: ignore[no-any-return]
         return self.internals.penalty()
 
+    def drift(self) -> float:
+        """Measure the drift now, on all kept samples. It leaves no trace in the model.
+
+        Returns
+        -------
+        float
+            KL(old ‖ current), between the predictions at the last `consolidate` and now, in nats
+            for each prediction. It is zero until a task is consolidated.
+
+        Raises
+        ------
+        RuntimeError
+            If there is no budget, and so no kept sample.
+        """
+        state = self.internals
+        if not state.goal:
+            raise RuntimeError("Only EWC(model, budget=...) keeps samples to measure the drift on.")
+        return state.budget.drift(state) if state.budget else 0.0
+
+    def report(self) -> LayerReport:
+        """What the penalty is doing.
+
+        Returns
+        -------
+        LayerReport
+            Each layer's importance, distance from the anchor and share of the penalty. Under a
+            budget, also the drift and λ since the last `consolidate`.
+
+        Raises
+        ------
+        RuntimeError
+            If nothing has been consolidated.
+        """
+        report = super().report()
+        if budget := self.internals.budget:
+            report.budget, report.history = self.budget, list(budget.history)
+        return report
+
     def reset(self) -> None:
-        """Drop the Fisher and the anchor, and let the normalisation layers' statistics move."""
+        """Drop the Fisher, the anchor and any kept samples, and let running statistics move."""
         self.internals.reset()
+
+    @property
+    def ewc_lambda(self) -> float:
+        """The strength λ. It can be set at any time, unless a budget steers it."""
+        return self.internals.strength
+
+    @ewc_lambda.setter
+    def ewc_lambda(self, value: float) -> None:
+        if self.internals.goal:
+            raise ValueError("The budget steers ewc_lambda. Set ewc.budget in its place.")
+        self.internals.strength = _settings.real("ewc_lambda", value)
+
+    @property
+    def budget(self) -> float | None:
+        """The forgetting budget, or None with a fixed λ. A budget can be changed at any time."""
+        return goal.budget if (goal := self.internals.goal) else None
+
+    @budget.setter
+    def budget(self, value: float) -> None:
+        if not (goal := self.internals.goal):
+            raise ValueError("This EWC has a fixed λ, and has kept no samples. Make a new one.")
+        self.internals.goal = Goal.checked(value, *goal.bounds)
 
     @property
     def curvature(self) -> str:

@@ -329,6 +329,34 @@ def kronecker():
         same(ours.penalty(), theirs.penalty())
 
 
+def budget():
+    """The ranks keep the same samples and agree on λ, whatever their own batches are."""
+    for wrap in DistributedDataParallel, shard:
+        models = network(), wrap(network())
+        pairs = [(model, EWC(model, budget=1e-4, kept_samples=7)) for model in models]
+        (single, theirs), (model, ours) = pairs
+        theirs.consolidate(ALL), ours.consolidate(OWN)
+        train(pairs, fused, 9)
+        # So small a KL has few digits in float32, and λ follows it.
+        torch.testing.assert_close(
+            whole(ours.model.state_dict()), single.state_dict(), rtol=0, atol=1e-4
+        )
+        assert ours.report().history[-1] == pytest.approx(theirs.report().history[-1], rel=1e-2)
+        ours.save(path := FOLDER / f"budget-{WORLD}-{wrap is shard}")
+        barrier()
+        for each in ours.model, single:
+            (loaded := EWC(each, budget=1.0)).load(path)
+            assert loaded.drift() == pytest.approx(theirs.drift(), rel=1e-3)
+        ours.load_state_dict(ours.state_dict())
+        ours.consolidate(OWN)
+        optimizer = fused(model, ours)
+        for _ in range(5):
+            step(optimizer, model(TOKENS[0].repeat(1 + RANK, 1)).square().mean())
+        histories = [None] * WORLD
+        dist.all_gather_object(histories, ours.report().history)
+        assert histories[0] and histories == [histories[0]] * WORLD
+
+
 def other_engines():
     model = FullyShardedDataParallel(network(), device_id=TOKENS.device)
     for target in model, model.module:
@@ -344,7 +372,7 @@ dist.init_process_group(
     WORLD,
     RANK,
 )
-CHECKS = [replicas, shards, sharded_after_consolidating, sharded_lora, kronecker]
+CHECKS = [replicas, shards, sharded_after_consolidating, sharded_lora, kronecker, budget]
 CHECKS += [a_save_removes_only_its_own, a_failed_save_leaves_no_copy, shards_after_a_skipped_step]
 CHECKS += [other_engines] if KIND == "cpu" else [offloaded]
 for check in [replicas_keep_to_their_own_gpu] * (KIND == "cuda") + CHECKS:

@@ -12,6 +12,7 @@ from torch.nn import functional
 
 from gpu_ewc import ElasticWeightConsolidation
 from gpu_ewc.torch import EWC, AdamW, diagonal_fisher, kronecker_fisher
+from gpu_ewc.torch.fisher.kronecker.factor import Factor
 
 from ..standins import machine
 from .models import BLOCKS, Net, classifier, mlp
@@ -339,3 +340,31 @@ def test_mistakes_are_named():
     with pytest.raises(ValueError, match=r"lacks '3\.weight'"):
         ewc.consolidate(fisher=kronecker_fisher(model[:1], batches))
     assert not ewc.is_active
+
+
+def test_a_layer_that_was_frozen_for_a_task_resumes_after_it_has_moved_again():
+    t = Twins()
+    t.model[0].requires_grad_(False)
+    t.consolidate()
+    state = t.ewc.state_dict()
+    shift(t.model.requires_grad_())
+    t.check()
+    t.ewc.load_state_dict(state)
+    t.check()
+
+
+def test_sgd_is_damped_without_tf32(monkeypatch):
+    t, seen, solved = Twins(), set(), Factor.solved
+
+    def spy(*arguments):
+        seen.add(torch.get_float32_matmul_precision())
+        return solved(*arguments)
+
+    monkeypatch.setattr(Factor, "solved", spy)
+    t.ewc.attach(optimizer := optim.SGD(t.model.parameters(), 0.1))
+    torch.set_float32_matmul_precision("high")
+    try:
+        step(optimizer, t.loss(t.model))
+        assert (seen, torch.get_float32_matmul_precision()) == ({"highest"}, "high")
+    finally:
+        torch.set_float32_matmul_precision("highest")

@@ -91,7 +91,7 @@ def test_linear_layers_convolutions_and_embeddings(device, size, kind):
     expected = brute_force(model, "0135", rows(x[:7], y[:7]), kind)
     fisher = kronecker_fisher(model.to(device), batched(size, x, y), kind=kind, max_samples=7)
     check(fisher, expected)
-    counts = {"samples": 7, "predictions": 7}
+    counts = {"samples": 7, "predictions": 7, "products": 7 * (6 * 42 + 16 * 24 + 12 * 20 + 180)}
     assert fisher.info == {"method": "kronecker_fisher", "kind": kind, "rank": 64, **counts}
 
 
@@ -165,7 +165,7 @@ def test_curvlinops_kfac():
 
 
 @pytest.mark.parametrize("name", BLOCKS)
-def test_one_row_gives_the_diagonal_fishers_trace_and_every_parameter_a_term(name):
+def test_every_parameter_has_a_term_and_the_heads_trace_is_the_diagonals(name):
     model, (x, y) = classifier(name), data(5, 4, 5)
     before = state_of(model)
     fisher, diagonal = (f(model, batched(3, x, y)) for f in (kronecker_fisher, diagonal_fisher))
@@ -250,3 +250,26 @@ def test_memory_is_linear_in_a_layers_width():
 def test_mistakes_are_named(model, batch, options, message):
     with pytest.raises(ValueError, match=message):
         kronecker_fisher(model, [batch], **options)
+
+
+@pytest.mark.parametrize("kind", ["exact", "empirical"])
+def test_rows_that_all_samples_share_do_not_grow_with_the_batch(kind):
+    vectors = torch.randn(3, 6)
+    model = Net(lambda s, x: 0.3 * x @ s.a(vectors).T, a=nn.Linear(6, 6))
+    x, y = torch.randn(2048, 6) + 1, torch.zeros(2048).long()
+    (alone,), (together,) = (
+        kronecker_fisher(model, batched(size, x[:count], y[:count]), kind=kind).blocks.values()
+        for size, count in [(1, 256), (16, 2048)]
+    )
+    assert together.outputs.trace() == pytest.approx(alone.outputs.trace(), rel=0.3)
+
+
+def test_a_convolutions_padding_is_left_out():
+    def masked(self, x):
+        return (self.a(x).tanh() * x.any(1, keepdim=True)).sum(2)
+
+    model, x = Net(masked, a=nn.Conv1d(4, 5, 1)), torch.randn(8, 4, 3)
+    (padded,), (plain,) = (
+        kronecker_fisher(model, [nn.functional.pad(x, (0, n))]).blocks.values() for n in (9, 0)
+    )
+    torch.testing.assert_close([f.dense() for f in padded], [f.dense() for f in plain])

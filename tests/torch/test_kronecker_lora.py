@@ -169,6 +169,45 @@ def test_nothing_of_a_weights_size_is_formed():
     assert peak_bytes(run) < 3000 * 3000 * 4 / 3
 
 
+def small(dtype=torch.float32, **options):
+    base, x = nn.Sequential(nn.Linear(32, 32, bias=False)).to(dtype), torch.randn(9, 32).to(dtype)
+    config = peft.LoraConfig(r=2, target_modules=["0"], **options)
+    model, ewc = peft.get_peft_model(base, config), EWC(base, 1.0, curvature="kronecker")
+    ewc.consolidate([x])
+    return model, ewc, config, x
+
+
+def test_a_base_that_is_put_back_or_changed_in_place_is_noticed():
+    model, ewc, _, _ = small()
+    anchor = ewc.model[0].weight.detach().clone()
+    shift(model)
+    weight = model.merge_and_unload()[0].weight
+    assert ewc.penalty() > 1e-4
+    weight.copy_(anchor)
+    assert ewc.penalty() == 0
+    weight.normal_()
+    with pytest.raises(ValueError, match="not the one that was consolidated"):
+        ewc.penalty()
+
+
+def test_a_change_that_could_be_rounding_is_not_silent():
+    model, ewc, config, _ = small(torch.bfloat16)
+    state = ewc.state_dict()
+    shift(model, 0.001)
+    peft.get_peft_model(model.merge_and_unload(), config)
+    with pytest.warns(UserWarning, match="cannot follow"):
+        ewc.load_state_dict(state)
+
+
+@pytest.mark.parametrize("start", ["pissa", "olora"])
+def test_merging_and_then_adapters_that_are_taken_out_of_the_base(start):
+    model, ewc, config, x = small(init_lora_weights=start)
+    shift(model)
+    ewc.consolidate([x])
+    peft.get_peft_model(model.merge_and_unload(), config)
+    assert ewc.penalty() < 1e-3  # OLoRA's adapters are large, and so is their rounding.
+
+
 # ---- QLoRA
 
 
@@ -227,6 +266,15 @@ def test_qlora_over_two_tasks(tmp_path, bits):
         if merges:
             model = with_adapters(model.merge_and_unload())
         assert ewc.penalty() < 1e-6 * expected
+
+
+def test_qlora_under_a_budget(tmp_path):
+    model, ids = with_adapters(quantised(tmp_path, 4)), torch.randint(11, (2, 16, 6))
+    (ewc := EWC(model, budget=0.02)).consolidate(ids[0].split(8))
+    ewc.attach(optimizer := optim.Adam([p for p in model.parameters() if p.requires_grad], 1e-3))
+    for _ in range(160):
+        step(optimizer, model.train()(ids[1], labels=ids[1]).loss)
+    assert 0.01 < ewc.drift() < 0.022
 
 
 def test_the_trainer_resumes_with_qlora(tmp_path):

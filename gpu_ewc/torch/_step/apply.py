@@ -31,6 +31,8 @@ class Penalty(Protocol):
     def begin_step(self, optimizer: torch.optim.Optimizer, shared: bool) -> None:
         """With `shared`, the penalty has other optimizers too."""
 
+    def end_step(self, optimizer: torch.optim.Optimizer) -> None: ...
+
     def require_parameters_in(self, optimizer: torch.optim.Optimizer) -> None: ...
 
     def watch(self, optimizers: Iterable[torch.optim.Optimizer]) -> None:

@@ -132,7 +132,7 @@ class Guard:
         if torch.compiler.is_compiling():
             return torch.compiler.disable(self.after_step)(optimizer)  # type: ignore[no-any-return]
         for link in self.links:
-            link.penalty.ledger.end_step(optimizer)
+            link.penalty.end_step(optimizer)
         return None
 
 

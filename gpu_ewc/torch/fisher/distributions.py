@@ -13,7 +13,7 @@ from gpu_ewc.torch.fisher import likelihood
 from gpu_ewc.torch.fisher.likelihood import Directions
 
 
-def _family(distribution: Any) -> Any:
+def closed_form(distribution: Any) -> Any:
     """The distribution inside any `Independent`, if its Fisher is known in closed form."""
     while type(distribution) is Independent:
         distribution = distribution.base_dist
@@ -35,7 +35,7 @@ class Prediction:
                 "distribution must return a torch.distributions.Distribution, "
                 f"not {type(distribution).__name__}."
             )
-        self._family, self._name = _family(distribution), type(distribution).__name__
+        self._family, self._name = closed_form(distribution), type(distribution).__name__
         self.draws, self.axes = draws, len(getattr(distribution, "batch_shape", ()))
         self._each = math.prod(getattr(distribution, "batch_shape", ())[1:])
         if isinstance(distribution, Distribution) and not distribution.batch_shape:

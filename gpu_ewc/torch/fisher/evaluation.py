@@ -1,17 +1,20 @@
-"""Putting a model into the state for a Fisher estimate, and back."""
+"""Putting a model into the state for a Fisher estimate or for predictions, and back."""
 
 import contextlib
 import copy
 import functools
 import operator
+import random
 from collections.abc import Iterable, Iterator
 from typing import Any
 
+import numpy as np
 import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
 from gpu_ewc._compat import torch as compat
+from gpu_ewc.torch import _distributed
 from gpu_ewc.torch._model import is_a, is_packed, on_host
 
 
@@ -44,6 +47,16 @@ def _switch_off_tf32(stack: contextlib.ExitStack) -> None:
     for operation in operations:
         if operation.fp32_precision != "none":
             operation.fp32_precision = "ieee"
+
+
+@contextlib.contextmanager
+def exact_products() -> Iterator[None]:
+    """No TF32 in matrix products, which is what PyTorch has by default."""
+    backends: Any = torch.backends
+    with contextlib.ExitStack() as stack:
+        if {x.matmul.fp32_precision for x in (backends.cuda, backends.mkldnn)} - {"none", "ieee"}:
+            _switch_off_tf32(stack)
+        yield
 
 
 @contextlib.contextmanager
@@ -131,17 +144,52 @@ def _keep_checkpointing(stack: contextlib.ExitStack, model: nn.Module) -> None:
             set_for_now(stack, config, "use_cache", False)
 
 
+def _eval_mode(stack: contextlib.ExitStack, model: nn.Module) -> None:
+    if compat.has_compiled():
+        stack.enter_context(torch.compiler.set_stance("force_eager"))
+    modules = list(model.modules())
+    for module in modules:
+        _wake(stack, module)
+    _keep_buffers(stack, model)
+    # In eval mode a CPU may repack a 4-bit layer for inference only. The flags are set directly,
+    # because some models override train() to keep dropout on.
+    changed = [module for module in modules if module.training != is_a(module, "Linear4bit")]
+    stack.callback(_set_modes, changed, modes := [module.training for module in changed])
+    _set_modes(changed, [not mode for mode in modes])
+
+
+def _set_modes(modules: list[nn.Module], modes: list[bool]) -> None:
+    for module, mode in zip(modules, modes):
+        module.training = mode
+
+
 @contextlib.contextmanager
-def evaluating(
-    model: nn.Module, targets: Iterable[nn.Parameter], checkpointing: bool = True
-) -> Iterator[None]:
+def predicting(model: nn.Module) -> Iterator[None]:
+    """Eval mode with no gradients. Modes, buffers and the global random streams come back."""
+    with contextlib.ExitStack() as stack:
+        stack.enter_context(torch.inference_mode(False))
+        stack.enter_context(torch.no_grad())
+        stack.callback(_distributed.reshard, model)
+        stack.enter_context(seeded(0, _distributed.compute_device(model)))
+        stack.callback(random.setstate, random.getstate())
+        stack.callback(np.random.set_state, np.random.get_state())
+        _eval_mode(stack, model)
+        stack.callback(Caches(model).restore)
+        # Autocast blurs a small KL, but a model that mixes dtypes may need it.
+        plain = compat.forward_without_autocast(model)
+        if plain and all(is_packed(p) or p.element_size() > 2 for p in model.parameters()):
+            vars(model)["forward"], wrapped = plain, vars(model)["forward"]
+            stack.callback(vars(model).update, forward=wrapped)
+        yield
+
+
+@contextlib.contextmanager
+def evaluating(model: nn.Module, targets: Iterable[nn.Parameter]) -> Iterator[None]:
     """Dropout and TF32 off, gradients on. Modes, buffers and `.grad` always come back."""
     with contextlib.ExitStack() as stack:
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         _switch_off_tf32(stack)
-        if compat.has_compiled():
-            stack.enter_context(torch.compiler.set_stance("force_eager"))
         # Autocast would reuse a weight's cast from a pass without gradients in one with them.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)
@@ -152,19 +200,12 @@ def evaluating(
         for parameter in model.parameters():
             if parameter.requires_grad:
                 set_for_now(stack, parameter, "grad", None)
+        _eval_mode(stack, model)
         for module in model.modules():
-            _wake(stack, module)
-        _keep_buffers(stack, model)
-        for module in model.modules():
-            # The flag is set directly, because some models override train() to keep dropout on.
-            set_for_now(stack, module, "training", False)
             if isinstance(module, nn.RNNBase):  # cuDNN has no backward pass in eval mode.
                 set_for_now(stack, module, "dropout", 0.0)
-                module.training = True
-            elif is_a(module, "Linear4bit"):  # In eval mode a CPU may repack it for inference only.
-                module.training = True
-        if checkpointing:
-            _keep_checkpointing(stack, model)
+                set_for_now(stack, module, "training", True)
+        _keep_checkpointing(stack, model)
         stack.callback(Caches(model).restore)
         # An embedding with max_norm changes its weights in every forward pass, and means to.
         free = {id(m.weight) for m in model.modules() if getattr(m, "max_norm", None) is not None}

@@ -90,6 +90,19 @@ class Objective(abc.ABC):
         return output
 
 
+def with_sample_axis(output: Tensor, batch: Example) -> Tensor:
+    size = batch.size
+    if size == 1 and output.ndim == 1 and output.shape != (1,):
+        output = output[None]  # The model squeezed the sample's axis away.
+    if not output.ndim or size not in (None, len(output)):
+        raise ValueError(
+            f"The output needs a row for each of the {size} samples, but has shape "
+            f"{tuple(output.shape)}. If they lie along another axis, pass distribution= or "
+            "log_likelihood=, which take any batch. A Dataset has to go into a DataLoader."
+        )
+    return output
+
+
 class OfLogits(Objective):
     custom = False
 
@@ -111,16 +124,7 @@ class OfLogits(Objective):
         return self._reader.read(batch)
 
     def forward(self, batch: Example) -> Tensor:
-        output, size = self._reader.forward(batch), batch.size
-        if size == 1 and output.ndim == 1 and output.shape != (1,):
-            output = output[None]  # The model squeezed the sample's axis away.
-        if not output.ndim or size not in (None, len(output)):
-            raise ValueError(
-                f"The output needs a row for each of the {size} samples, but has shape "
-                f"{tuple(output.shape)}. If they lie along another axis, pass distribution= or "
-                "log_likelihood=, which take any batch. A Dataset has to go into a DataLoader."
-            )
-        return output
+        return with_sample_axis(self._reader.forward(batch), batch)
 
     def directions(self, batch: Example, output: Tensor) -> Directions:
         labels, counted = outputs.as_logits(output, batch, self._reader, self._first)

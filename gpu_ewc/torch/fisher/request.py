@@ -55,13 +55,7 @@ def checked(
     _check_options(kind, log_likelihood, distribution)
     if max_samples is not None:
         max_samples = _settings.count("max_samples", max_samples, 1)
-    if isinstance(batches, Dataset) and not isinstance(batches, Iterable):
-        raise TypeError("batches is a Dataset of samples. Pass DataLoader(dataset, batch_size=32).")
-    if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
-        raise TypeError(
-            f"batches must be an iterable of batches, not a {type(batches).__name__}. "
-            "Put a single batch in a list."
-        )
+    check_batches(batches)
     _distributed.refuse_unsupported(model)
     replicas, model = _distributed.replica_group(model), _model.unwrap(model)
     _distributed.reshard(model)
@@ -73,6 +67,16 @@ def checked(
     else:
         objective = OfLogits(model, kind, generator)
     return Request(objective, batches, max_samples, replicas)
+
+
+def check_batches(batches: Any) -> None:
+    if isinstance(batches, Dataset) and not isinstance(batches, Iterable):
+        raise TypeError("batches is a Dataset of samples. Pass DataLoader(dataset, batch_size=32).")
+    if isinstance(batches, Tensor | Mapping) or not isinstance(batches, Iterable):
+        raise TypeError(
+            f"batches must be an iterable of batches, not a {type(batches).__name__}. "
+            "Put a single batch in a list."
+        )
 
 
 def _check_options(kind: str, log_likelihood: Any, distribution: Any) -> None:

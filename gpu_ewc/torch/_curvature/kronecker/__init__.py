@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from gpu_ewc._arrays.buffers import Buffers
 from gpu_ewc._arrays.tree import label
 from gpu_ewc._checkpoint.schema import Section, require_shapes
-from gpu_ewc._compat.torch import no_autocast
+from gpu_ewc._compat.torch import no_autocast, version
 from gpu_ewc._ops.checks import require_shape
 from gpu_ewc._ops.plan import Pass
 from gpu_ewc.torch._curvature import Recipe
@@ -43,6 +43,8 @@ class Kronecker:
         self._blocks, self._anchors, self._diagonal = blocks, anchors, diagonal
         #: Of all protected parameters. One that no pass has used has no term.
         self._shapes, self._view = shapes, view
+        bases = (view.parameters[name] for name, x in anchors.items() if x.dense is None)
+        self._bases = [(base, version(base)) for base in bases]
         self._in_diagonal = diagonal.protected() if diagonal else ()
         self.shardings = {name: view.shardings[name] for name in shapes if name in view.shardings}
         traces = on_host([factors.outputs.trace().sum() for factors in blocks.values()])
@@ -66,8 +68,7 @@ class Kronecker:
         return self._shapes.keys()
 
     def is_stale(self) -> bool:
-        bases = (name for name, anchor in self._anchors.items() if anchor.dense is None)
-        return any(self._view.parameters[name].requires_grad for name in bases)
+        return any(base.requires_grad or version(base) != seen for base, seen in self._bases)
 
     def fisher(self) -> KroneckerFisher:
         diagonal = self._diagonal.fisher() if self._diagonal else {}
@@ -120,7 +121,9 @@ class Kronecker:
             added = added and Factors._make(x.to(weight.device, wide(weight)) for x in added)
             blocks[block] = tasks.joined(before.get(block), added, recipe.rule.decay, recipe.rank)
         parts = {block.name for block in blocks if not block.is_all_of(shapes[block.name])}
-        matrices = _uses(blocks).keys() - parts
+        # A layer that has been trained directly may be so again, even if it is frozen for now.
+        trained = old.anchor().keys() - view.layers.keys() if old else set()
+        matrices = _uses(blocks).keys() - parts - trained
         named = dict.fromkeys(name for block in blocks for name in block.names)
         anchors = {name: Anchor.of(view, name, name in matrices) for name in named}
         diagonal = old.diagonal if old else None

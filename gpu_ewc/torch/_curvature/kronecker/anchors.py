@@ -5,6 +5,7 @@ rank. A frozen base has no `dense`. It has a sketch instead, its product with a 
 which shows whether adapters have been merged into it since.
 """
 
+import warnings
 from collections.abc import Collection, Mapping
 from typing import NamedTuple
 
@@ -73,8 +74,8 @@ class Anchor(NamedTuple):
     offsets: Mapping[bool, LowRank]
 
     @classmethod
-    def of(cls, view: View, name: str, is_matrix: bool) -> "Anchor":
-        """Now. Only a weight that `is_matrix` in all its uses can be a frozen base."""
+    def of(cls, view: View, name: str, may_be_base: bool) -> "Anchor":
+        """Now."""
         weight, layers = view.parameters[name], view.layers.get(name, [])
         shape, offsets = view.shape_of(weight), {}
         for layer in layers:
@@ -82,7 +83,7 @@ class Anchor(NamedTuple):
                 offsets[layer.lookup] = LowRank._make(
                     x.clone() for x in LowRank.sum(moved).negated()
                 )
-        if not weight.requires_grad and is_matrix:
+        if not weight.requires_grad and may_be_base:
             return cls(shape, None, _sketch(view, weight, shape), offsets)
         return cls(shape, local(weight.detach()).clone(), None, offsets)
 
@@ -123,20 +124,29 @@ class Anchor(NamedTuple):
         """With any adapters that a frozen base has gained or lost by merging in its offsets."""
         assert self.sketch
         now, rounding = _sketch(view, view.parameters[name], self.shape)
-        moved, rounding = now - self.sketch[0].to(now), max(rounding, self.sketch[1])
+        moved, is_recast = now - self.sketch[0].to(now), rounding != self.sketch[1]
         if not moved.any():
             return self._replace(sketch=(now, rounding))
         merged = adapters_of(before, self.shape)
         unmerged = [x.negated() for x in adapters_of(view.layers.get(name, []), self.shape)]
         anchored = [LowRank._make(y.to(now) for y in x.negated()) for x in self.offsets.values()]
         singles = ([x] for x in (*merged, *unmerged))
-        guesses = [[], merged, unmerged, anchored, *singles]
+        guesses = [[], merged, unmerged, anchored, merged + unmerged, anchored + unmerged, *singles]
         probes = _probes(now, self.shape)
         errors = [float((moved - sum(a @ (b @ probes) for a, b in x)).norm()) for x in guesses]
-        if min(errors) > rounding * float(now.norm()):
+        size, change = float(now.norm()), float(moved.norm())
+        if min(errors) > max(rounding, self.sketch[1]) * size + 2e-3 * change:  # as under TF32
             raise ValueError(
                 f"The frozen weight {name} is not the one that was consolidated, and no merged "
                 "adapter explains the difference. Use that base model, or reset() and consolidate."
+            )
+        noise = (0.02 if is_packed(view.parameters[name]) else 1e-5) * size
+        if not is_recast and min(errors) > max(noise, change / 2):
+            warnings.warn(
+                "A frozen base weight has changed in a way that the penalty cannot follow. Either "
+                "it is not the base that was consolidated, or a merge into few bits has rounded "
+                "much of an adapter away. Keep the adapters unmerged, or consolidate again.",
+                stacklevel=2,
             )
         offsets = dict(self.offsets)
         for use in uses if (guess := guesses[errors.index(min(errors))]) else ():

@@ -11,6 +11,7 @@ from gpu_ewc.torch._curvature.kronecker.layer import Layer, Values
 from gpu_ewc.torch._distributed import local, own_part, whole
 from gpu_ewc.torch._model import wide
 from gpu_ewc.torch._step.terms import Group, Step, damp
+from gpu_ewc.torch.fisher.evaluation import exact_products
 
 
 @torch.no_grad()
@@ -31,7 +32,8 @@ def add(
         )
         damps = any(group.rate for group in groups.values())
         if damps and named:
-            return _damp(layer, groups, step, named, wholes)
+            with exact_products():  # The inverses take differences of nearly equal numbers.
+                return _damp(layer, groups, step, named, wholes)
         pulls |= layer.own(wholes)
         for parameter, group in groups.items():
             if group.pulls and parameter in pulls:

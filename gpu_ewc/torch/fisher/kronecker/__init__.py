@@ -99,5 +99,5 @@ def kronecker_fisher(
     peaks = [(block.name, x.outputs.trace().max()) for block, x in blocks.items()]
     request.check_result(sum(samples), [*peaks, *((n, x.max()) for n, x in diagonal.items())])
     info = {"method": "kronecker_fisher", "kind": asked.kind_of(kinds), "rank": rank}
-    counts = {"samples": sum(samples), "predictions": sum(predictions)}
+    counts = {"samples": sum(samples), "predictions": sum(predictions), "products": sums.products}
     return KroneckerFisher(blocks, diagonal, shapes, info | counts)

@@ -82,7 +82,8 @@ class KroneckerFisher:
     shapes : dict
         The shape of every parameter that it was estimated for, whether that was used or not.
     info : dict
-        The method, the kind, the rank, and the numbers of samples and predictions.
+        The method, the kind, the rank, and the numbers of samples, of predictions and of the
+        products of a block's weight with an input.
     """
 
     blocks: dict[Block, Factors]

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any
 
 import torch
+import torch.distributed as dist
 from torch import Tensor, nn
 
 from gpu_ewc._compat.torch import without_subclass_hooks
@@ -25,6 +26,16 @@ from gpu_ewc.torch.fisher.taps import Tapped, Watcher
 from gpu_ewc.torch.fisher.tracing import gradients_of
 
 
+def _reached(tapped: Tapped, delta: Tensor) -> Tensor:
+    """Whether each row has a gradient, as [rows, 1], or for a convolution as [rows, positions]."""
+    reached = leading(delta != 0, tapped.rows)
+    rows = reached.shape[: len(tapped.rows)].numel()
+    channels = reached.shape[len(tapped.rows)] if tapped.rule == "convolution" else None
+    return (reached.reshape(rows, channels, -1) if channels else reached.reshape(rows, -1, 1)).any(
+        1
+    )
+
+
 class KroneckerEstimator:
     """Parameters that the taps do not serve directly are odd, and get a per-sample diagonal."""
 
@@ -38,6 +49,9 @@ class KroneckerEstimator:
         self._odd: set[str] = set()
         self._for_odd: dict[frozenset[str], Estimator | ShardedEstimator] = {}
         self._checked = objective.custom or bool(self._ranks.groups)
+        self._signs = torch.Generator().manual_seed(
+            dist.get_rank() if _distributed.is_running() else 0
+        )
         self.samples = self.predictions = 0
         self.kinds: set[str] = set()
 
@@ -102,8 +116,7 @@ class KroneckerEstimator:
             seen[tapped.names[0]] += 1
             if turn < passes and delta.numel():
                 # Rows that no gradient reaches in any pass, such as padding, are left out.
-                reached = leading(delta != 0, tapped.rows)
-                reached = reached.reshape(reached.shape[: len(tapped.rows)].numel(), -1).any(1)
+                reached = _reached(tapped, delta)
                 key = tapped.names[0], seen[tapped.names[0]]
                 live[key] = reached = reached | live.get(key, False)
                 counted = reached if turn + 1 == passes else None
@@ -121,12 +134,22 @@ class KroneckerEstimator:
                 if directions and real
                 else torch.zeros_like(output)
             )
+            if directions and real and directions.kind != "sampled":
+                vector = self._with_random_signs(vector)
             retain = turn + 1 < passes and not is_sharded
             gradients_of(output, vector, [watcher.token], graph.opaque, retain)
         # Uses inside a reentrant checkpoint are not in the graph until the backward pass.
         self._odd |= watcher.computed | {
             n for n, p in self._parameters.items() if p.grad is not None
         }
+
+    def _with_random_signs(self, vector: Tensor) -> Tensor:
+        """A row that samples share gets the sum of their gradients, whose cross terms then cancel.
+
+        Any other row's square stays as it is.
+        """
+        signs = torch.randint(2, (len(vector),), generator=self._signs, device="cpu") * 2 - 1
+        return vector * signs.to(vector).view(-1, *[1] * (vector.ndim - 1))
 
     def _add_odd(self, data: list[Any], count: int) -> None:
         if not (odd := frozenset().union(*self._ranks.gathered(self._odd))):

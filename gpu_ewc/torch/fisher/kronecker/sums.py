@@ -44,6 +44,8 @@ class Sums:
         #: For each block, its matrices by the expert's index. Other blocks have one.
         self._matrices: dict[Block, dict[int, _Matrix]] = defaultdict(dict)
         self.diagonal: dict[str, Tensor] = {}
+        #: The multiplications of the finished blocks in the forward passes.
+        self.products = 0
 
     def add(
         self,
@@ -79,7 +81,7 @@ class Sums:
             if matrix.counts is None:
                 matrix.counts = term.deltas.new_zeros(part.shape[0], dtype=wide(term.deltas))
             if live is not None:
-                terms.add_rows(matrix.counts, term.ids[:, 0], live.to(matrix.counts.dtype))
+                terms.add_rows(matrix.counts, term.ids[:, 0], live[:, 0].to(matrix.counts.dtype))
                 matrix.rows += live.sum()
             return
         assert isinstance(term, Outer | Convolution)
@@ -89,7 +91,9 @@ class Sums:
             matrix.outputs.add(sides[term.changing])
             if live is not None:
                 inputs = sides[1 - term.changing]
-                counted = live[rows].repeat_interleave(inputs.shape[1] // len(live[rows]))
+                # A transposed convolution's patches are not its output's positions.
+                counted = live[rows].any(1) if term.changing else live[rows].flatten()
+                counted = counted.repeat_interleave(inputs.shape[1] // len(counted))
                 inputs = functional.pad(inputs, (1, 0), value=1) if bias else inputs.clone()
                 matrix.inputs.add(inputs.masked_fill_(~counted[:, None], 0))
                 matrix.rows += counted.sum()
@@ -140,6 +144,7 @@ class Sums:
                     f"The Fisher of {block.name} is not finite. Look for NaN or infinity in the "
                     "batches and the weights, and for overflow in float16."
                 )
+            self.products += sum(rows) * len(sides[0][0].diagonal) * math.prod(block.shape[1:])
             scales = 1 / max(sum(rows), 1), 1 / predictions
             found[index] = [
                 Factor.sum(x, self._rank).scaled(s).damped() for x, s in zip(sides, scales)

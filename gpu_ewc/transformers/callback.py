@@ -1,22 +1,19 @@
-"""EWC in the Hugging Face Trainer, and text for a Fisher when the old data is gone."""
+"""EWC in the Hugging Face Trainer."""
 
 import os
 import shutil
 import warnings
+from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
 
 import torch
-from tqdm.auto import trange
 from transformers import TrainerCallback
 
-from gpu_ewc import _settings
-from gpu_ewc._compat.transformers import CACHE_NAMES, current_run, record_runs
+from gpu_ewc._compat.transformers import current_run, record_runs
 from gpu_ewc.torch import EWC, Attachment, _checkpoint, _distributed, _model
 from gpu_ewc.torch._distributed import Ranks
-from gpu_ewc.torch.fisher.evaluation import evaluating
-
-__all__ = ["EWCCallback", "generated_batches"]
+from gpu_ewc.transformers.generation import generated_batches
 
 record_runs()
 
@@ -35,40 +32,71 @@ def _remove(path: Path) -> None:
         path.unlink()
 
 
-class EWCCallback(TrainerCallback):
-    """Protects a Trainer's steps, logs `ewc_penalty` and keeps the EWC state in its checkpoints.
+def _split(batch: dict[str, torch.Tensor], size: int) -> list[dict[str, torch.Tensor]]:
+    return [dict(zip(batch, x)) for x in zip(*(field.split(size) for field in batch.values()))]
 
-    The penalty's gradient is added after clipping. While the state is unchanged, each checkpoint
-    gets a hard link to one copy of it. Several callbacks keep their states apart, by their order.
-    The methods are the Trainer's events.
+
+class EWCCallback(TrainerCallback):
+    """Protects a Trainer's steps, logs what it does and keeps the EWC state in its checkpoints.
+
+    It logs `ewc_penalty` and, under a budget, `ewc_drift` and `ewc_lambda`. The penalty's gradient
+    is added after clipping. While the state is unchanged, each checkpoint gets a hard link to one
+    copy of it. Several callbacks keep their states apart, by their order. The methods are the
+    Trainer's events.
 
     Parameters
     ----------
-    ewc : EWC
-        On the Trainer's model.
+    ewc : EWC, optional
+        On the Trainer's model. Without it the callback makes its own when training begins, from
+        the options below, and keeps that as its attribute `ewc`.
+    batches : iterable, optional
+        Old data to consolidate on. By default the model generates text in its place.
+    prompts, samples, length
+        As in `generated_batches`, which also gets the Trainer's tokenizer. Several ranks share the
+        samples among them.
+    **options
+        Those of `EWC`, such as `budget`.
 
     Raises
     ------
     TypeError
-        If `ewc` is no `EWC` or, when training begins, the engine is DeepSpeed or FSDP1.
+        If `ewc` is no `EWC` or comes with options, or if `EWC` refuses them. When training begins,
+        if the engine is DeepSpeed or FSDP1, or the model has to generate and is no causal one.
     ValueError
         When training begins, if the ranks' Fishers differ or there is no state to resume with.
 
     Examples
     --------
-    >>> callbacks = [EWCCallback(EWC(torch.nn.Linear(4, 3), ewc_lambda=100.0))]  # for a Trainer
+    >>> callbacks = [EWCCallback(budget=0.02)]  # for a Trainer
     """
 
-    def __init__(self, ewc: EWC) -> None:
-        if not isinstance(ewc, EWC):
+    def __init__(
+        self,
+        ewc: EWC | None = None,
+        *,
+        batches: Iterable[Any] | None = None,
+        prompts: Sequence[Any] | None = None,
+        samples: int = 128,
+        length: int = 128,
+        **options: Any,
+    ) -> None:
+        if ewc is None:
+            EWC(torch.nn.Module(), **options)  # which checks them now
+        elif not isinstance(ewc, EWC):
             raise TypeError(f"ewc must be a gpu_ewc.torch.EWC, not {type(ewc).__name__}.")
-        self.ewc = ewc
+        elif options or batches is not None or prompts is not None:
+            raise TypeError("EWCCallback takes either an EWC, or the options to make one.")
+        if batches is not None and prompts is not None:
+            raise TypeError("Give either batches or prompts to generate from, not both.")
+        self.ewc: Any = ewc
+        self._options, self._batches = None if ewc else options, batches
+        self._prompts, self._samples, self._length = prompts, samples, length
         self._name = "ewc"  # of its files
         self._attachment: Attachment | None = None
         self._saved: tuple[Path, Any] | None = None  # the copy to link to, and what it holds
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
-        run, ewc, optimizer = current_run(), self.ewc, kwargs["optimizer"]
+        run, optimizer = current_run(), kwargs["optimizer"]
         trainer = run.trainer
         if args.deepspeed:
             raise TypeError("DeepSpeed ZeRO is not supported. Use DDP or FSDP2.")
@@ -77,8 +105,14 @@ class EWCCallback(TrainerCallback):
         callbacks = trainer.callback_handler.callbacks
         place = [each for each in callbacks if isinstance(each, EWCCallback)].index(self) + 1
         self._name = "ewc" if place == 1 else f"ewc{place}"
+        model = _model.unwrap(trainer.model)
+        if self._options is not None and not (self.ewc and self.ewc.model is model):
+            self.ewc = EWC(model, **self._options)
+        ewc = self.ewc
         if state.global_step and (checkpoint := run.resumed_from):
             self._resume(checkpoint)
+        if self._options is not None and not ewc.is_active:
+            self._consolidate(trainer, args)
         if not ewc.is_active:
             warnings.warn("EWCCallback protects nothing yet: call ewc.consolidate.", stacklevel=1)
         elif _distributed.replica_group(trainer.model_wrapped):
@@ -87,6 +121,26 @@ class EWCCallback(TrainerCallback):
             self._attachment = ewc.attach(optimizer)
         # Loggers come before users' callbacks, and would not see the penalty.
         callbacks.insert(place, callbacks.pop(callbacks.index(self)))  # after the Trainer's flow
+
+    def _consolidate(self, trainer: Any, args: Any) -> None:
+        """Each rank has its own random stream for this, so that training's is left alone."""
+        generator = torch.Generator().manual_seed(args.seed + args.process_index)
+        if (batches := self._batches) is None:
+            prompts = self._prompts
+            if prompts and not isinstance(prompts, str) and len(prompts) >= args.world_size:
+                prompts = list(prompts)[args.process_index :: args.world_size]
+            batches = generated_batches(
+                self.ewc.model,
+                -(-self._samples // args.world_size),
+                self._length,
+                prompts=prompts,
+                tokenizer=trainer.processing_class,
+                generator=generator,
+            )
+            # Rows are generated many at a time, but a backward pass has to fit in memory.
+            batches = [part for batch in batches for part in _split(batch, args.train_batch_size)]
+        group = _distributed.replica_group(trainer.model_wrapped)
+        self.ewc.consolidate(batches, generator=generator, process_group=group)
 
     def _paths(self, checkpoint: Path) -> list[Path]:
         """A checkpoint's state as a file and as a folder, and its mark for having none."""
@@ -121,7 +175,12 @@ class EWCCallback(TrainerCallback):
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" in kwargs["logs"]:
             penalty = kwargs["logs"].get("ewc_penalty", 0) + float(self.ewc.internals.value())
-            kwargs["logs"]["ewc_penalty"] = state.log_history[-1]["ewc_penalty"] = penalty
+            logs = {"ewc_penalty": penalty}
+            if budget := self.ewc.internals.budget:
+                logs[f"{self._name}_drift"] = budget.steering.drift
+                logs[f"{self._name}_lambda"] = self.ewc.ewc_lambda
+            kwargs["logs"].update(logs)
+            state.log_history[-1].update(logs)
 
     def _write(self, args: Any) -> Path:
         """Bring the one copy up to date. It lies outside the checkpoints, which get rotated."""
@@ -168,76 +227,3 @@ class EWCCallback(TrainerCallback):
         if self._attachment:
             self._attachment.remove()
         self._attachment = self._saved = None
-
-
-def generated_batches(
-    model: Any,
-    samples: int = 128,
-    length: int = 128,
-    *,
-    batch_size: int = 16,
-    start_token: int | None = None,
-    generator: torch.Generator | None = None,
-) -> list[dict[str, torch.Tensor]]:
-    """Batches of text that a causal language model writes itself, for `EWC.consolidate`.
-
-    Parameters
-    ----------
-    model : transformers.PreTrainedModel
-    samples, length : int
-        The number of sequences, and of tokens in each. They follow the model's plain distribution.
-    batch_size : int
-    start_token : int, optional
-        The first token of each. By default the model's BOS, or else its EOS.
-    generator : torch.Generator, optional
-        The source of randomness.
-
-    Returns
-    -------
-    list of dict
-        Batches with "input_ids" and "labels", on the host.
-
-    Raises
-    ------
-    TypeError
-        If the model is not a causal language model.
-    ValueError
-        If it has no token to start with, or fewer positions than `length`.
-
-    Examples
-    --------
-    >>> from transformers import GPT2Config, GPT2LMHeadModel
-    >>> model = GPT2LMHeadModel(GPT2Config(n_layer=1, n_embd=4, n_head=1))
-    >>> [batch["input_ids"].shape for batch in generated_batches(model, 3, 5, batch_size=2)]
-    [torch.Size([2, 5]), torch.Size([1, 5])]
-    """
-    samples, length = _settings.count("samples", samples, 1), _settings.count("length", length, 2)
-    batch_size, model = _settings.count("batch_size", batch_size, 1), _model.unwrap(model)
-    if not getattr(model, "can_generate", bool)() or model.config.is_encoder_decoder:
-        raise TypeError(f"{type(model).__name__} is not a causal language model.")
-    config = model.config.get_text_config()
-    starts = (
-        start_token,
-        getattr(config, "bos_token_id", None),
-        getattr(config, "eos_token_id", None),
-    )
-    start = next((token for token in starts if token is not None), None)
-    if start is None:
-        raise ValueError("The model names no BOS or EOS token. Pass start_token.")
-    start = start[0] if isinstance(start, list) else start
-    if length > (limit := getattr(config, "max_position_embeddings", length)):
-        raise ValueError(f"length is {length}, but the model has only {limit} positions.")
-    batches = []
-    with evaluating(model, (), checkpointing=False), torch.no_grad():
-        for done in trange(0, samples, batch_size, desc="Generating", leave=False, delay=3):
-            ids = torch.full((min(batch_size, samples - done), 1), start, device=model.device)
-            cache: dict[str, Any] = {}
-            while ids.shape[1] < length:
-                new, mask = ids[:, -1:] if cache else ids, torch.ones_like(ids)
-                output = model(new, attention_mask=mask, use_cache=True, **cache)
-                cache = next(({name: output[name]} for name in CACHE_NAMES if name in output), {})
-                odds = output.logits[:, -1].float()
-                odds = odds.softmax(1).to(generator.device if generator else odds.device)
-                ids = torch.cat([ids, odds.multinomial(1, generator=generator).to(ids.device)], 1)
-            batches.append({"input_ids": ids.cpu(), "labels": ids.cpu()})
-    return batches
