@@ -7,7 +7,7 @@ from gpu_ewc.torch import EWC
 from gpu_ewc.transformers import generated_batches
 
 from .torch.conftest import device, seeded  # noqa: F401
-from .torch.models import hugging_face
+from .torch.models import hugging_face, shaken
 
 WORDS = ["<pad>", "<s>", "</s>", "user", "assistant", *"abcdef"]
 TEMPLATE = (
@@ -53,6 +53,26 @@ def test_text_follows_the_models_distribution(device, prompts):  # noqa: F811
         counts = (11 * pairs[:, 0] + pairs[:, 1]).bincount(minlength=121)
         expected = (p[0, -2, :, None] * p[:, -1]).flatten()
         torch.testing.assert_close(counts / len(pairs), expected, atol=0.008, rtol=0)
+
+
+def test_a_state_space_model_writes_what_it_predicts():
+    config = transformers.MambaConfig(
+        vocab_size=11, hidden_size=8, num_hidden_layers=1, eos_token_id=None
+    )
+    model, seen = shaken(transformers.MambaForCausalLM(config)), []
+    hook = model.register_forward_hook(lambda *call: seen.append(call[2].logits[:, -1]))
+    (batch,) = generated_batches(model, 3, 6)
+    hook.remove()
+    torch.testing.assert_close(
+        torch.stack(seen, 1), model.eval()(batch["input_ids"]).logits[:, :-1]
+    )
+
+
+def test_long_prompts_cost_one_pass_and_one_row_of_logits():
+    model, seen = writer(end=None), []
+    model.register_forward_hook(lambda *call: seen.append(call[2].logits.shape[1]))
+    generated_batches(model, 4, 3, prompts=[[1], [5] * 20])
+    assert seen == [1] * 4
 
 
 def test_a_row_stops_at_the_end_of_its_text():

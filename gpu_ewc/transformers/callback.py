@@ -177,7 +177,7 @@ class EWCCallback(TrainerCallback):
             penalty = kwargs["logs"].get("ewc_penalty", 0) + float(self.ewc.internals.value())
             logs = {"ewc_penalty": penalty}
             if budget := self.ewc.internals.budget:
-                logs[f"{self._name}_drift"] = budget.steering.drift
+                logs |= {f"{self._name}_drift": x.drift for x in budget.history[-1:]}
                 logs[f"{self._name}_lambda"] = self.ewc.ewc_lambda
             kwargs["logs"].update(logs)
             state.log_history[-1].update(logs)

@@ -8,13 +8,14 @@ from typing import Any
 import torch
 from torch import Tensor
 from torch.nn.utils.rnn import pad_sequence
-from tqdm.auto import trange
+from tqdm.auto import tqdm
 
 from gpu_ewc import _settings
 from gpu_ewc._compat.transformers import CACHE_NAMES
 from gpu_ewc.torch import _model
 from gpu_ewc.torch._distributed import Ranks, compute_device
 from gpu_ewc.torch.fisher.evaluation import predicting
+from gpu_ewc.torch.fisher.interface import argument_names
 from gpu_ewc.torch.fisher.padding import IGNORED
 
 _MARK = "QUESTION"
@@ -102,17 +103,17 @@ def generated_batches(
     longest = max(map(len, starts)) + length - 1
     if longest > (limit := getattr(config, "max_position_embeddings", longest)):
         raise ValueError(f"A row may take {longest} tokens, but the model has {limit} positions.")
-    # Rows of a batch advance together, so those with prompts of like length go together.
     rows = [_Row(starts[i % len(starts)], length, bridge, ends) for i in range(samples)]
-    rows.sort(key=lambda row: row.most)
+    parts = _batched(rows, batch_size, length)
+    # Under FSDP2 every rank has to write as many batches.
+    spare = max(Ranks.sharding(model).gathered(len(parts))) - len(parts)
+    extra = [[_Row(starts[0], 2, [], ends)] for _ in range(spare)]
     if generator is None:
         generator = torch.Generator().manual_seed(int(torch.randint(2**62, (), device="cpu")))
-    found = []
     with predicting(model):
-        for done in trange(0, samples, batch_size, desc="Generating", leave=False, delay=3):
-            _write(model, part := rows[done : done + batch_size], generator)
-            found.append(_collated(part))
-    return found
+        for part in tqdm(parts + extra, "Generating", leave=False, delay=3):
+            _write(model, part, generator)
+    return list(map(_collated, parts))
 
 
 def _listed(tokens: Any) -> list[int]:
@@ -154,19 +155,30 @@ class _Row:
         self.is_done = label in self._ends or len(self.ids) == self.most
 
 
+def _batched(rows: list[_Row], size: int, length: int) -> list[list[_Row]]:
+    """The rows of a batch advance together, so those with prompts of like length go together."""
+    parts: list[list[_Row]] = []
+    for row in sorted(rows, key=lambda row: row.most):
+        if not parts or len(parts[-1]) == size or row.most > parts[-1][0].most + length:
+            parts.append([])
+        parts[-1].append(row)
+    return parts
+
+
 def _write(model: Any, rows: list[_Row], generator: torch.Generator) -> None:
     """All rows start at position 0, so that no model needs to be told of padding."""
     device, ranks = compute_device(model), Ranks.sharding(model)
     for _, row in itertools.product(range(min(len(row.given) for row in rows)), rows):
         row.add(IGNORED)
     ids, cache = torch.tensor([row.ids for row in rows], device=device), dict[str, Any]()
+    base = model.get_base_model() if _model.is_a(model, "PeftModel") else model
+    last = {"logits_to_keep": 1} if "logits_to_keep" in argument_names(base)[0] else {}
     # Under FSDP2 every rank has to take part in every pass.
     while not all(ranks.gathered(is_done := all(row.is_done for row in rows))):
-        new, mask = ids[:, -1:] if cache else ids, torch.ones_like(ids)
         if is_done:
             model(ids[:1, :1], use_cache=False)
             continue
-        output = model(new, attention_mask=mask, use_cache=True, **cache)
+        output = model(ids[:, -1:] if cache else ids, use_cache=True, **last, **cache)
         cache = next(({name: output[name]} for name in CACHE_NAMES if name in output), {})
         below = output.logits[:, -1].softmax(1, dtype=torch.float32).cumsum(1)
         noise = torch.rand(len(rows), 1, generator=generator, device=generator.device).to(below)

@@ -206,6 +206,33 @@ def test_measuring_takes_a_small_share_of_what_training_does(size, optimizers):
     assert not model._forward_pre_hooks
 
 
+@pytest.mark.parametrize(("length", "most"), [(50, 0.12), (1, 2.0)])
+def test_the_pace_follows_the_kept_samples_mean_length_but_never_stops(length, most):
+    seen = {True: 0, False: 0}
+
+    def counting(self, ids):
+        seen[torch.is_grad_enabled()] += ids.numel()
+        return self.b(self.a(ids))
+
+    model = Net(counting, a=nn.Embedding(5, 4), b=nn.Linear(4, 5))
+    ewc = EWC(model, budget=0.02, curvature="diagonal")
+    ewc.consolidate([torch.randint(5, (4, n)) for n in (2, 50, 50, 50, 50)])
+    ewc.attach(optimizer := optim.SGD(model.parameters(), 0.1))
+    seen.update({True: 0, False: 0})
+    for ids in torch.randint(5, (100, 4, length)):
+        step(optimizer, model(ids).square().mean())
+    assert seen[False] / seen[True] < most and len(ewc.report().history) >= 7
+
+
+def test_a_run_that_diverges_shows_no_invented_drift():
+    model, ewc = protected()
+    ewc.attach(optimizer := OPTIMIZERS["Adam"](model, ewc))
+    train(model, optimizer, 1)
+    with pytest.warns(UserWarning, match="has diverged"):
+        train(model, optimizer, 9, math.nan)
+    assert math.isnan(ewc.report().history[-1].drift) and math.isfinite(ewc.ewc_lambda)
+
+
 def test_the_report_shows_drift_and_lambda_over_time(tmp_path):
     model, ewc = protected(budget=0.002)
     ewc.attach(optimizer := OPTIMIZERS["Adam"](model, ewc))

@@ -128,6 +128,7 @@ OWN_BATCHES = {
         lambda x: (x, x[:, :1].long() * 0 + 2**62 + 1, x / 0, x.bfloat16(), x > 0, x[:, :0]),
         lambda m, b: m(b[0] * (b[1] % 2) * b[2].isinf()),
     ),
+    "numpy": (lambda x: (x, np.int64(3), np.array(["a"] * len(x))), lambda m, b: m(b[0] * b[1])),
     "changed in place": (lambda x: x.clone(), lambda m, b: m(b.mul_(2))),
     "object": (Graph, lambda m, b: m(b.x)),
 }
@@ -205,6 +206,48 @@ def test_a_bound_that_holds_nothing_is_refused_and_changes_nothing():
     with pytest.raises(ValueError, match="kept_bytes is 10"):
         ewc.consolidate([torch.randn(4, 6)])
     assert not ewc.is_active and ewc.drift() == 0
+
+
+def test_a_task_that_is_left_with_no_sample_is_named():
+    ewc, options = (
+        EWC(mlp(), budget=0.02, kept_samples=8),
+        {"distribution": lambda m, b: d.Normal(m(b.x), 1)},
+    )
+    ewc.consolidate([Graph(torch.randn(8, 6))], **options)
+    with pytest.warns(UserWarning, match=r"tasks numbered \[0\]"):
+        ewc.consolidate([Graph(torch.randn(8, 6))], **options)
+
+
+@pytest.mark.parametrize("given", [False, True])
+@pytest.mark.parametrize("is_tagger", [False, True])
+def test_rows_whose_lengths_matter_stay_in_their_batches(given, is_tagger):
+    def run(self, inputs):
+        x, lengths = inputs if given else (inputs, inputs.any(2).sum(1))
+        packed = nn.utils.rnn.pack_padded_sequence(x, lengths, True, not is_tagger)
+        states, last = self.a(packed)
+        return self.b(nn.utils.rnn.pad_packed_sequence(states, True)[0] if is_tagger else last[0])
+
+    lengths = torch.tensor([2, 3, 5, 5] if is_tagger else [5, 5, 3, 2])
+    parts = torch.randn(3, 4, 5, 2) * (torch.arange(5) < lengths[:, None])[..., None]
+    model, inputs = (
+        Net(run, a=nn.GRU(2, 3), b=nn.Linear(3, 3)),
+        [(x, lengths) if given else x for x in parts],
+    )
+    ewc, old = moved(model, inputs, distribution=lambda m, b: d.Categorical(logits=m(b)))
+    state, expected = ewc.internals, torch.stack([kl(old(x), model(x)) for x in inputs]).mean()
+    found = [state.budget.drift(state, 1) for state.budget.pace.turn in range(60)]
+    assert np.mean(found) == pytest.approx(expected.item(), rel=0.05)
+
+
+@pytest.mark.parametrize(
+    ("part", "name", "value"),
+    [("steering", "drift", np.nan), ("steering", "first", 0), ("pace", "steps", None)],
+)
+def test_damaged_steering_is_refused(part, name, value):
+    ewc, _ = moved(mlp(), [torch.randn(4, 6)])
+    (state := ewc.state_dict())["budget"][part][name] = value
+    with pytest.raises(ValueError, match="Cannot load"):
+        ewc.load_state_dict(state)
 
 
 def test_replace_keeps_the_latest_task_alone():

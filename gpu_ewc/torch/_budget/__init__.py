@@ -15,8 +15,9 @@ from gpu_ewc._arrays.tree import some
 from gpu_ewc.report import Measurement
 from gpu_ewc.torch import _distributed
 from gpu_ewc.torch._budget.collecting import Task, pools_of
-from gpu_ewc.torch._budget.kept import Bounds, Kept
+from gpu_ewc.torch._budget.kept import Bounds, Kept, within
 from gpu_ewc.torch._budget.pace import Meter, Pace, overhead
+from gpu_ewc.torch._budget.pools import Pool
 from gpu_ewc.torch._budget.predictor import Predictor
 from gpu_ewc.torch._budget.reference import SWITCH
 from gpu_ewc.torch._budget.steering import Steering, first_strength
@@ -95,13 +96,19 @@ class Budget:
         tolerance = 0.05 if narrow or readings[-1].autocast else min(1e-3, goal.budget / 10)
         with predicting(model):
             new = pools_of(task, len(readings) - 1, predictor, tolerance)
-            pools = [*(old.kept.pools if old and accumulates else ()), *new]
-            kept = Kept.of(pools, readings, goal.bounds, predictor)
-            meter = Meter(model, training=False)
+            offered = [*(old.kept.pools if old and accumulates else ()), *new]
+            pools, meter = within(offered, goal.bounds), Meter(model, training=False)
             try:
-                predictor.predict(new[0].batch, readings[-1])
+                kept = Kept.of(pools, readings, goal.bounds, predictor)
             finally:
-                pace = Pace(meter.close() / new[0].at_once, new[0].at_once, overhead(model, fisher))
+                elements = meter.close() / sum(pool.samples for pool in pools)
+        if lost := sorted(_tasks_in(offered) - _tasks_in(kept.pools)):
+            warnings.warn(
+                f"No sample of the tasks numbered {lost}, from 0, fits within kept_samples and "
+                "kept_bytes, so their drift is not measured. Raise those, or give smaller batches.",
+                stacklevel=4,
+            )
+        pace = Pace(elements, max(pool.at_once for pool in new), overhead(model, fisher))
         first = first_strength(goal.budget, each := kept.predictions / kept.samples)
         if owner.kind.name == "diagonal":  # Its Fisher adds up a sample's predictions.
             first /= each
@@ -143,17 +150,17 @@ class Budget:
         self._stepping = True
 
     def _check_the_start(self, owner: Owner, budget: float) -> None:
-        # Noise in a few samples cannot be told from a small change, but a switch makes a large one.
-        drift = self._agreed_drift(owner, max(1, self.pace.step_samples / 8))
-        if drift <= max(budget, 0.05) or float(owner.value()):
+        if self._agreed_drift(owner, max(1, self.pace.step_samples / 8)) <= budget / 4:
             return
         view = owner.view()
-        if view.statistics and not owner.hold_statistics:
+        if float(owner.value()) or (view.statistics and not owner.hold_statistics):
+            return
+        if (drift := self._agreed_drift(owner, math.inf)) <= budget:
             return
         problem = (
             f"The old predictions have drifted by {drift:.3g} before any protected weight has "
             f"moved, so no λ can hold the budget of {budget:g}. {SWITCH} If you have changed the "
-            "model itself, consolidate after that change."
+            "model itself or its precision, consolidate after that change."
         )
         if self._outline == _outline(view):
             raise RuntimeError(problem)
@@ -178,17 +185,22 @@ class Budget:
         def is_pinned() -> bool:
             return any(self._everywhere(owner, float(owner.value()) < _PINNED * strength * drift))
 
-        hopeless = steering.update(drift, min(samples, self.kept.samples), budget, is_pinned)
-        self.history.append(Measurement(pace.steps, steering.drift, strength))
+        problem, shown = None, drift
+        if not math.isfinite(drift):
+            problem = f"The drift is {drift}, so training has diverged. λ stays as it is meanwhile."
+        else:
+            if steering.update(drift, min(samples, self.kept.samples), budget, is_pinned):
+                problem = (
+                    f"No λ holds the budget of {budget:g}: the drift is {steering.drift:.3g} at "
+                    f"λ = {strength:.3g}, so λ will rise no further. {_likely_cause(owner)}"
+                )
+            shown = steering.drift
+        self.history.append(Measurement(pace.steps, shown, strength))
         if len(self.history) > _HISTORY:  # The older half is thinned out.
             del self.history[1 : _HISTORY // 2 : 2]
-        if hopeless and not self.has_warned:
+        if problem and not self.has_warned:
             self.has_warned = True
-            warnings.warn(
-                f"No λ holds the budget of {budget:g}: the drift is {steering.drift:.3g} at λ = "
-                f"{strength:.3g}, so λ will rise no further. {_likely_cause(owner)}",
-                stacklevel=2,
-            )
+            warnings.warn(problem, stacklevel=2)
 
     def open(self, model: nn.Module) -> None:
         """The second step's input shows how much can be measured."""
@@ -210,9 +222,13 @@ def _likely_cause(owner: Owner) -> str:
     if owner.kind.name == "diagonal":
         return 'A diagonal leaves weights with F = 0 free, which curvature="kronecker" does not.'
     return (
-        "The likely cause is a buffer that training changes, a layer that has grown, or steps "
-        "that are each too large for this budget. Try a lower learning rate."
+        "The likely cause is a learning rate that is too high for this budget, a layer that has "
+        f"grown, or a buffer that training changes. {SWITCH}"
     )
+
+
+def _tasks_in(pools: Collection[Pool]) -> set[int]:
+    return {task for pool in pools for task in pool.tasks.tolist()}
 
 
 def _outline(view: View) -> dict[str, tuple[torch.Size, torch.dtype]]:

@@ -1,6 +1,7 @@
 """A budget as a checkpoint's settings and bytes. See docs/checkpoints.md."""
 
 import dataclasses
+import operator
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -55,10 +56,15 @@ def read(
         for fields in encoding.decoded(saved["pools"], tensors)
     ]
     functions = _functions(list(saved["distributions"]), distribution)
-    readings = list(map(Reading, functions, saved["autocast"]))
-    steering = Steering(**saved["steering"])
-    _settings.real("ewc_lambda", steering.strength)
-    budget = Budget(Kept(pools, readings), steering, Pace(**saved["pace"]))
+    readings = [Reading(*pair) for pair in zip(functions, saved["autocast"], strict=True)]
+    for reading in filter(operator.attrgetter("autocast"), readings):
+        _settings.choice("autocast", reading.autocast, ("float16", "bfloat16", "float32"))
+    steering, pace = Steering(**saved["steering"]), Pace(**saved["pace"])
+    for name, value in (vars(steering) | vars(pace)).items():
+        _settings.real(name, abs(value) if name in ("streak", "binds") else value)
+    if not (steering.first and steering.strength):
+        raise ValueError("its budget has a λ of 0.")
+    budget = Budget(Kept(pools, readings), steering, pace)
     budget.kept.boosts[:] = encoding.decoded(saved["boosts"], tensors).numpy()
     budget.history = list(map(Measurement._make, saved["history"]))
     budget.has_warned = _settings.flag("has_warned", saved["has_warned"])

@@ -116,17 +116,18 @@ def pools_of(new: Task, task: int, predictor: Predictor, tolerance: float) -> li
 def _divides(
     batch: Any, reference: Reference, predictor: Predictor, reading: Reading, tolerance: float
 ) -> bool:
-    """Whether the last sample gives the same prediction alone."""
+    """Whether samples give the same predictions alone, and in another order."""
     size = len(reference.counts)
 
     def zeroed(leaf: Any) -> Any:
-        return leaf * 0 if isinstance(leaf, Tensor) and batches.may_index_rows(leaf, size) else leaf
+        is_vector = isinstance(leaf, Tensor) and leaf.ndim == 1 and not leaf.is_floating_point()
+        return torch.zeros_like(leaf) if is_vector else leaf
 
-    last = torch.tensor([size - 1], device="cpu")
-    trials = [(batches.take(batch, [size - 1]), reference.take(last))]
-    if predictor.device.type != "cpu" and batches.may_index_rows(batch, size):
-        # An index that is out of range is fatal on a GPU, so it must first prove to be no index.
-        trials.insert(0, (batches.map_leaves(zeroed, batch), reference))
+    # Integers that matter may be lengths, which set the output's shape or have to be sorted. They
+    # may also be indices, and one that is out of range is fatal on a GPU.
+    rows = torch.arange(size - 1, -1, -1, device="cpu")
+    trials = [(batches.map_leaves(zeroed, batch), reference)]
+    trials += [(batches.take(batch, x), reference.take(x)) for x in (rows, *rows[:6].split(1))]
     for part, expected in trials:
         try:
             found = expected.divergences(predictor.predict(part, reading), predictor.device)

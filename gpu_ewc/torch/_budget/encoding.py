@@ -7,6 +7,7 @@ import sys
 from collections.abc import Mapping
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -23,6 +24,8 @@ def encoded(value: Any, tensors: dict[str, Tensor]) -> Any:
         tensors[key := f"#{len(tensors)}"] = flat.view(torch.uint8)
         dtype = str(value.dtype).removeprefix("torch.")
         return {"tensor": key, "dtype": dtype, "shape": list(value.shape)}
+    if isinstance(value, np.ndarray | np.generic) and value.dtype.kind in "biufU":
+        return {"numpy": value.tolist(), "dtype": value.dtype.str}
     if kind in _PLAIN.values():
         return {kind.__name__.lower(): list(map(inner, value))}
     if kind is dict:
@@ -64,6 +67,8 @@ def decoded(tree: Any, tensors: Mapping[str, Tensor]) -> Any:
         if not isinstance(dtype, torch.dtype) or raw.nbytes != shape.numel() * dtype.itemsize:
             raise ValueError("its kept samples are damaged.")
         return raw.view(dtype).view(shape) if len(raw) else raw.new_empty(shape, dtype=dtype)
+    if "numpy" in tree:
+        return np.array(tree["numpy"], tree["dtype"])[()]
     if "dict" in tree:
         return {inner(key): inner(item) for key, item in tree["dict"]}
     if "class" not in tree:

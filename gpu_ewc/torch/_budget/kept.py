@@ -36,22 +36,22 @@ class Kept:
         #: What the odds are multiplied by. A few samples often have most of the drift, and keep it.
         self.boosts = np.ones(len(counts))
         self._starts = np.cumsum([0, *(len(pool.tasks) for pool in pools)])
-        self.samples = sum(len(pool.tasks) * pool.unit_samples for pool in pools)
+        self.samples = sum(pool.samples for pool in pools)
         self.unit_samples = self.samples / len(self._odds)
 
     @classmethod
     def of(
         cls, pools: list[Pool], readings: Sequence[Reading], bounds: Bounds, predictor: Predictor
     ) -> "Kept":
-        """As many of these as fit, with the model's present predictions."""
+        """These with the model's present predictions, as far as those still fit."""
         alike: dict[Hashable, list[Pool]] = defaultdict(list)
-        for index, pool in enumerate(_within(pools, bounds)):
+        for index, pool in enumerate(pools):
             reading = readings[int(pool.tasks[0])]
             form = id(reading.distribution), reading.autocast, outline(pool.batch, True)
             alike[form if pool.divisible else index].append(pool)
         pools = [Pool.joined(x) if len(x) > 1 else x[0] for x in alike.values()]
         pools = [pool.predicted(predictor, readings[int(pool.tasks[0])]) for pool in pools]
-        return cls(_within(pools, bounds), readings)
+        return cls(within(pools, bounds), readings)
 
     def _divergences(self, predictor: Predictor, units: Any) -> Any:
         found, parts = [], np.split(units, units.searchsorted(self._starts[1:-1]))
@@ -83,7 +83,7 @@ class Kept:
         return 0.0 if total < 0 else float(total) / self.predictions
 
 
-def _within(pools: list[Pool], bounds: Bounds) -> list[Pool]:
+def within(pools: list[Pool], bounds: Bounds) -> list[Pool]:
     """Each task's first units, in turn, until a bound is reached."""
     lengths = [len(pool.tasks) for pool in pools]
     tasks, places = (np.concatenate(x) for x in zip(*((p.tasks, p.places) for p in pools)))

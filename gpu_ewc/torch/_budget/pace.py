@@ -71,7 +71,15 @@ class Pace:
         """The samples to measure now, or 0. Early in a task λ has furthest to go."""
         waited = self.steps - self.measured
         allowance = self.spare + SHARE * (self.step_samples + self.overhead) * waited
-        if waited < min(4 + self.steps // 16, 6 if is_urgent else 20) or allowance < unit_samples:
+        usual = min(4 + self.steps // 16, 20)
+        if waited < (min(usual, 6) if is_urgent else usual):
             return 0
-        self.measured, self.turn, self.spare = self.steps, self.turn + 1, allowance % unit_samples
-        return allowance - self.spare
+        if allowance < unit_samples and waited < 2 * usual:  # Steering matters more than time.
+            return 0
+        samples = max(1, allowance // unit_samples) * unit_samples
+        self.measured, self.turn, self.spare = (
+            self.steps,
+            self.turn + 1,
+            max(0, allowance - samples),
+        )
+        return samples

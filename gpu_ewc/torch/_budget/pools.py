@@ -1,8 +1,10 @@
 """Kept samples that can run as one batch."""
 
+import math
 from collections.abc import Hashable, Iterator, Sequence
 from typing import Any, NamedTuple
 
+import numpy as np
 import torch
 from torch import Tensor
 
@@ -12,15 +14,19 @@ from gpu_ewc.torch.fisher import batches
 
 #: The bytes of a unit's task, its place and its odds of being measured.
 _BOOKKEEPING = 24
+#: The bytes of inputs or outputs that may run at a time, even if the batches were smaller.
+_SMALL = 1 << 20
 
 
 def size_in_bytes(batch: Any) -> int:
-    """Of its tensors and texts, with those among the attributes of any other object."""
+    """Of its arrays and texts, with those among the attributes of any other object."""
     seen: set[int] = set()
 
     def size(leaf: Any) -> int:
         if isinstance(leaf, Tensor):  # A sparse one has an index beside each value.
             return leaf.nbytes if leaf.layout is torch.strided else 3 * _values(leaf).nbytes
+        if isinstance(leaf, np.ndarray):
+            return leaf.nbytes
         if isinstance(leaf, str | bytes):
             return len(leaf)
         if id(leaf) in seen:
@@ -42,7 +48,11 @@ def outline(batch: Any, sizes: bool) -> str:
     def describe(leaf: Any) -> Hashable:
         if isinstance(leaf, Tensor) and leaf.ndim and leaf.layout is torch.strided:
             return str((leaf.dtype, leaf.shape[1:] if sizes else leaf.ndim))
-        if leaf is None or isinstance(leaf, str | int | float) or leaf == ():
+        if (
+            leaf is None
+            or isinstance(leaf, str | int | float)
+            or (isinstance(leaf, tuple) and not leaf)
+        ):
             return leaf if sizes else None
         return id(leaf) if sizes else type(leaf).__name__
 
@@ -65,6 +75,10 @@ class Pool(NamedTuple):
     reference: Reference | None = None
 
     @property
+    def samples(self) -> int:
+        return len(self.tasks) * self.unit_samples
+
+    @property
     def unit_samples(self) -> int:
         return 1 if self.divisible else self.at_once
 
@@ -85,15 +99,21 @@ class Pool(NamedTuple):
         if not self.divisible:
             return self
         return self._replace(
-            batch=batches.take(self.batch, units.tolist()),
+            batch=batches.take(self.batch, units, len(self.tasks)),
             tasks=self.tasks[units],
             places=self.places[units],
             reference=self.reference and self.reference.take(units),
         )
 
     def slices(self, units: Tensor | None = None) -> Iterator["Pool"]:
-        units = torch.arange(len(self.tasks), device="cpu") if units is None else units
-        return map(self.take, units.split(self.at_once))
+        units, size = (
+            torch.arange(len(self.tasks), device="cpu") if units is None else units,
+            self.at_once,
+        )
+        if self.reference:  # Small samples cost less than the calls around them.
+            each = max(self.unit_bytes, 4 * math.prod(self.reference.shape))
+            size = max(size, min(8 * size, int(_SMALL / each)))
+        return map(self.take, units.split(size))
 
     def predicted(self, predictor: Predictor, reading: Reading) -> "Pool":
         """With the model's present predictions as its reference."""

@@ -78,7 +78,9 @@ class Reference(NamedTuple):
         return parts[0]._replace(counts=counts, doubts=doubts, values=tuple(values))
 
     def take(self, rows: Tensor) -> "Reference":
-        counts, doubts, *values = (x[rows] for x in (self.counts, self.doubts, *self.values))
+        counts, doubts, *values = (
+            x.index_select(0, rows) for x in (self.counts, self.doubts, *self.values)
+        )
         return self._replace(counts=counts, doubts=doubts, values=tuple(values))
 
     def divergences(self, prediction: Any, device: torch.device) -> Tensor:

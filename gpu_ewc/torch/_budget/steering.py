@@ -40,7 +40,6 @@ class Steering:
     ) -> bool:
         """Returns whether the budget is exceeded, and a higher λ would not mend that."""
         aim, before = AIM * budget, self.drift
-        drift = drift if math.isfinite(drift) else 20 * budget
         self.count, self.samples = self.count + 1, self.samples + samples
         self.drift += (drift - before) * samples / min(self.samples, max(_ENOUGH / 2, 2 * samples))
         sign = 1 if drift > aim else -1
@@ -48,7 +47,9 @@ class Steering:
         self.binds |= self.drift > aim
         if self.streak > 3 and (self.strength >= _RISE * self.first or is_pinned()):
             return min(drift, self.drift) > budget
-        is_far_off = abs(self.streak) > 2 and max(drift, self.drift) < aim / 4
+        is_far_off = self.streak < -1 and max(drift, self.drift) < aim / (
+            8 if self.streak == -2 else 4
+        )
         is_far_off |= abs(self.streak) > 2 and min(drift, self.drift) > 2 * aim
         trust = 1 if is_far_off else min(1, samples / _ENOUGH)
         step = trust * self._quickly(drift / aim, before / aim, self.drift / aim)
@@ -73,6 +74,8 @@ class Steering:
                 * haste
                 * (error if error > 0 else 0.7 * error)
             )
+        if not self.binds and max(ratio, mean) < 0.125:  # The first λ was far too high.
+            return 2 * step
         return max(step, -0.27 * (haste if self.streak < 0 else 1))
 
     def _patiently(self, ratio: float, samples: float) -> float:

@@ -70,7 +70,7 @@ def _own_copy(mapping: MutableMapping[Any, Any]) -> MutableMapping[Any, Any]:
 
 def map_leaves(function: Callable[[Any], Any], batch: Any) -> Any:
     """A copy of the containers in `batch`, with `function` applied to all else in them."""
-    if isinstance(batch, PackedSequence):
+    if batch is None or isinstance(batch, (Tensor, PackedSequence)):
         return function(batch)
     if isinstance(batch, Mapping):
         mapping = _own_copy(batch) if isinstance(batch, MutableMapping) else {}
@@ -154,13 +154,16 @@ def may_index_rows(batch: Any, size: int) -> bool:
     return any(x.dtype in (torch.int32, torch.int64) and int(x.max()) < size for x in vectors)
 
 
-def take(batch: Any, rows: list[int]) -> Any:
-    """These samples. Whatever does not have the batch's length is kept whole."""
-    size = size_of(batch)
+def take(batch: Any, rows: Any, size: int | None = None) -> Any:
+    """The samples in a list or a vector. What does not have the batch's `size` is kept whole."""
+    size = size or size_of(batch)
+    is_vector = isinstance(rows, Tensor)
 
     def select(leaf: Any) -> Any:
         if isinstance(leaf, Tensor):
-            return leaf[rows] if leaf.ndim and len(leaf) == size else leaf
+            if not leaf.ndim or len(leaf) != size:
+                return leaf
+            return leaf.index_select(0, rows) if is_vector else leaf[rows]
         if isinstance(leaf, Uneven):
             return leaf.take(rows)
         if isinstance(leaf, list | tuple) and len(leaf) == size:  # of scalars
