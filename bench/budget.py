@@ -8,7 +8,7 @@ from typing import NamedTuple
 
 import torch
 from torch import nn, optim
-from torch.distributions import Categorical, Normal, kl_divergence
+from torch.distributions import Bernoulli, Categorical, Normal, kl_divergence
 
 from gpu_ewc.torch import EWC
 
@@ -16,7 +16,7 @@ from . import mnist
 from .models import mlp
 from .ten_permutations import halved
 
-BUDGET, SEEN, UNSEEN = 0.02, 2048, 4096
+BUDGET, WIDER, SEEN, UNSEEN = 0.02, 0.3, 2048, 4096
 STRENGTHS = 0, 1, 10, 100, 1000
 
 
@@ -98,6 +98,20 @@ def flipped(data):
     return Rows(), changed(data, [torch.clone, lambda x: x.flip(1), lambda x: 1 - x])
 
 
+def halves(data):
+    """Three yes-or-no questions about the digit, seen from above, from below and from the left."""
+
+    def distribution(model, x):
+        return Bernoulli(logits=model(x), validate_args=False)
+
+    x, y, x_test, y_test = data
+    y, y_test = (torch.stack([d % 2 == 0, d > 4, d % 3 == 0], 1).float() for d in (y, y_test))
+    rows, columns = torch.arange(196) // 14, torch.arange(196) % 14
+    layers = nn.Linear(196, 128), nn.LayerNorm(128), nn.GELU(), nn.Dropout(0.1), nn.Linear(128, 3)
+    seen = rows < 7, rows >= 7, columns < 7
+    return nn.Sequential(*layers), [Task(x * m, y, x_test * m, y_test, distribution) for m in seen]
+
+
 class Problem(NamedTuple):
     build: Callable
     optimizer: Callable
@@ -109,8 +123,7 @@ class Problem(NamedTuple):
 
 ADAM = functools.partial(optim.Adam, lr=1e-3, fused=True)
 SGD = functools.partial(optim.SGD, lr=0.03, momentum=0.9)
-REGRESSION = "regression, Adam"
-#: The steering was tuned on the first seed of the MNIST problems above the regression.
+#: The steering was tuned on seed 0 of all these but the last.
 PROBLEMS = {
     "Permuted MNIST, Adam": Problem(permuted, ADAM),
     "Permuted MNIST, SGD": Problem(permuted, SGD),
@@ -118,10 +131,11 @@ PROBLEMS = {
     "Split MNIST, SGD": Problem(split, SGD, 200),
     "Split MNIST, BatchNorm CNN, Adam": Problem(functools.partial(split, network=cnn), ADAM, 200),
     "Rotated MNIST, BatchNorm CNN, Adam": Problem(rotated, ADAM, 300),
-    REGRESSION: Problem(regression, functools.partial(ADAM, lr=3e-3)),
+    "Regression, Adam": Problem(regression, functools.partial(ADAM, lr=3e-3)),
     "GRU, RMSprop with warm-up": Problem(
         flipped, functools.partial(optim.RMSprop, lr=3e-3), 300, 48, True
     ),
+    "Yes-or-no answers, AdamW": Problem(halves, functools.partial(optim.AdamW, lr=5e-4), 500, 32),
 }
 
 
@@ -142,36 +156,41 @@ def score(model, task):
     """The accuracy in percent, or the share of the variance that a regression explains."""
     if isinstance(found := task.distribution(model, task.x_test), Normal):
         return 100 * (1 - (found.mean - task.y_test).square().mean() / task.y_test.var()).item()
+    if isinstance(found, Bernoulli):
+        return 100 * (found.mode == task.y_test).float().mean().item()
     return mnist.accuracy(lambda _: found.logits, task.x_test, task.y_test)
 
 
-def run(path, quick, problem, seed, strength):
-    """A `strength` of None stands for the budget. The drifts are those at the end of each task."""
+def train(model, optimizer, task, plan, steps):
+    model.train()
+    for step, rows in enumerate(torch.randint(len(task.x), (steps, plan.batch))):
+        if plan.cycles:
+            share = min(5 * step, 1.25 * (steps - step)) / steps
+            optimizer.param_groups[0]["lr"] = share * optimizer.defaults["lr"]
+        loss = -task.distribution(model, task.x[rows]).log_prob(task.y[rows]).mean()
+        optimizer.zero_grad(), loss.backward(), optimizer.step()
+    return model.eval()
+
+
+def run(path, quick, problem, seed, strength, budget):
+    """The drifts are those at the end of each task. "free" is that of an unprotected twin."""
     torch.manual_seed(seed)
     plan, drifts, old = PROBLEMS[problem], [], None
     (model, tasks), steps = plan.build(small_images(path)), 5 if quick else plan.steps
-    options = {"budget": BUDGET} if strength is None else {"ewc_lambda": strength}
     ewc, optimizer = (
-        EWC(model, curvature="kronecker", **options),
+        EWC(model, strength, budget=budget, curvature="kronecker"),
         plan.optimizer(model.parameters()),
     )
-    rate = optimizer.param_groups[0]["lr"]
     if strength != 0:
         ewc.attach(optimizer)
     for index, task in enumerate(tasks):
-        model.train()
-        for step, rows in enumerate(torch.randint(len(task.x), (steps, plan.batch))):
-            if plan.cycles:
-                optimizer.param_groups[0]["lr"] = (
-                    rate * min(5 * step, 1.25 * (steps - step)) / steps
-                )
-            loss = -task.distribution(model, task.x[rows]).log_prob(task.y[rows]).mean()
-            optimizer.zero_grad(), loss.backward(), optimizer.step()
-        model.eval()
-        if old and strength is None:
-            unseen = unseen_drift(old, model, tasks[:index])
-            binds = ewc.internals.budget.steering.binds
-            drifts.append({"kept": ewc.drift(), "unseen": unseen, "binds": binds})
+        train(model, optimizer, task, plan, steps)
+        if old and budget == BUDGET:
+            with torch.random.fork_rng([]):
+                twin = copy.deepcopy(old)
+                train(twin, plan.optimizer(twin.parameters()), task, plan, steps)
+            unseen, free = (unseen_drift(old, each, tasks[:index]) for each in (model, twin))
+            drifts.append({"kept": ewc.drift(), "unseen": unseen, "free": free})
         if strength != 0 and task is not tasks[-1]:
             batches = task.x[torch.randperm(len(task.x))[:SEEN]].split(256)
             ewc.consolidate(batches, distribution=task.distribution, kind="sampled", progress=False)
@@ -180,8 +199,11 @@ def run(path, quick, problem, seed, strength):
 
 
 def main(path, device, quick):
-    settings = itertools.product(PROBLEMS, range(1, 2 if quick else 3), (None, *STRENGTHS))
-    jobs = [dict(zip(("problem", "seed", "strength"), setting)) for setting in settings]
+    settings = [(None, BUDGET), (None, WIDER), *((x, None) for x in STRENGTHS)]
+    jobs = [
+        {"problem": problem, "seed": seed, "strength": strength, "budget": budget}
+        for problem, seed, (strength, budget) in itertools.product(PROBLEMS, (1, 2), settings)
+    ]
     return {
-        "runs": mnist.in_parallel(functools.partial(run, path, quick), jobs[:: 3 if quick else 1])
+        "runs": mnist.in_parallel(functools.partial(run, path, quick), jobs[:: 14 if quick else 1])
     }

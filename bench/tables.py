@@ -6,7 +6,7 @@ import numpy as np
 
 from . import frontier as lm
 from . import tradeoffs
-from .budget import BUDGET
+from .budget import BUDGET, WIDER
 from .kronecker import BARE, METHODS
 from .records import grouped, load, mean_and_error, table, timings
 from .runner import OURS
@@ -62,7 +62,7 @@ def ten_permutations():
 def budget_outcomes():
     """Each problem's scores, and the drifts at the ends of its tasks as shares of the budget."""
     for (problem,), runs in grouped(load("budget-cpu")["runs"], "problem").items():
-        own = [run for run in runs if run["strength"] is None]
+        own = [run for run in runs if run["budget"] == BUDGET]
         strength, best = best_settings([run for run in runs if run["strength"]], "score")
         drifts = [drift for run in own for drift in run["drifts"]]
         yield (
@@ -72,9 +72,10 @@ def budget_outcomes():
                 "strength": strength,
                 "best": best,
                 "score": np.mean([run["score"] for run in own]),
+                "wider": np.mean([run["score"] for run in runs if run["budget"] == WIDER]),
                 "kept": [x["kept"] / BUDGET for x in drifts],
                 "unseen": [x["unseen"] / BUDGET for x in drifts],
-                "binding": [x["unseen"] / BUDGET for x in drifts if x["binds"]],
+                "binding": [x["unseen"] / BUDGET for x in drifts if x["free"] > BUDGET],
             },
         )
 
@@ -93,10 +94,19 @@ def budget():
             f"{x['score']:.1f}",
             _span(x["kept"]),
             _span(x["unseen"]),
+            f"{x['wider']:.1f}",
         ]
         for problem, x in budget_outcomes()
     ]
-    header = ["", "No EWC", "Best of the sweep", f"Budget {BUDGET}", "Kept drift", "Unseen drift"]
+    header = [
+        "",
+        "No EWC",
+        "Best of the sweep",
+        f"Budget {BUDGET}",
+        "Kept drift",
+        "Unseen drift",
+        f"Budget {WIDER}",
+    ]
     return table(header, rows)
 
 

@@ -106,7 +106,7 @@ def test_steering_finds_any_power_law(place, power, samples):
     for _ in range(300):
         drift = (steering.strength / math.exp(place)) ** -power
         assert not steering.update(drift, samples, 1.0, lambda: False)
-    assert 0.65 < drift < 0.75
+    assert 0.7 < drift < 0.8
 
 
 def with_a_new_layer():

@@ -5,9 +5,11 @@ import math
 from collections.abc import Callable
 
 #: The share of the budget that is aimed at. The rest is for the noise of training and measuring.
-AIM = 0.7
+AIM = 0.75
 #: How far λ may go from its first value.
 _RISE, _FALL = 1e6, 1e-6
+#: The most that log λ rises at a time.
+_LEAP = 2.0
 #: A mean over so many samples is taken at its word. One sample's drift is often off by 150%.
 _ENOUGH = 32
 
@@ -30,7 +32,8 @@ class Steering:
     drift: float = 0.0
     count: int = 0
     samples: float = 0.0
-    #: The sign of the latest error, times the number of measurements that it has lasted.
+    #: The sign of the latest error, times the number of measurements that it has lasted, or
+    #: for an excess, that it has lasted without shrinking.
     streak: int = 0
     #: Whether the drift has ever been above the aim.
     binds: bool = False
@@ -43,7 +46,8 @@ class Steering:
         self.count, self.samples = self.count + 1, self.samples + samples
         self.drift += (drift - before) * samples / min(self.samples, max(_ENOUGH / 2, 2 * samples))
         sign = 1 if drift > aim else -1
-        self.streak = self.streak + sign if self.streak * sign > 0 else sign
+        is_mending = aim < drift < 0.9 * before
+        self.streak = self.streak + sign if self.streak * sign > 0 and not is_mending else sign
         self.binds |= self.drift > aim
         if self.streak > 3 and (self.strength >= _RISE * self.first or is_pinned()):
             return min(drift, self.drift) > budget
@@ -54,7 +58,7 @@ class Steering:
         trust = 1 if is_far_off else min(1, samples / _ENOUGH)
         step = trust * self._quickly(drift / aim, before / aim, self.drift / aim)
         step += (1 - trust) * self._patiently(drift / aim, samples)
-        strength = self.strength * math.exp(step)
+        strength = self.strength * math.exp(min(step, _LEAP))
         self.strength = min(max(strength, _FALL * self.first), _RISE * self.first)
         return False
 
