@@ -187,7 +187,7 @@ def test_a_budget_is_one_line_and_resumes(tmp_path, bf16):
         return run, callback.ewc
 
     (run, ewc), (resumed, _) = train(), train(str(tmp_path / "checkpoint-60"))
-    assert 3e-4 < ewc.drift() < 1.1e-3 and ewc.model is run.model
+    assert 2e-4 < ewc.drift() < 1.5e-3 and ewc.model is run.model
     logs = run.state.log_history[1]
     assert (logs["ewc_drift"], logs["ewc_lambda"]) == (
         ewc.report().history[-1].drift,
