@@ -16,7 +16,7 @@ REPLAY = f"replay of {KEPT} samples for each task"
 #: The values of λ, or of the replayed loss's weight.
 METHODS = {
     "none": [0],
-    "diagonal": [3, 10, 30, 100, 300],
+    "diagonal": [1, 3, 10, 30, 100],
     "kronecker": [1, 3, 10, 30, 100],
     REPLAY: [0.1, 0.3, 1, 3],
 }

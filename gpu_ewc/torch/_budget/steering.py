@@ -51,16 +51,18 @@ class Steering:
         self.binds |= self.drift > aim
         if self.streak > 3 and (self.strength >= _RISE * self.first or is_pinned()):
             return min(drift, self.drift) > budget
-        is_far_off = self.streak < -1 and max(drift, self.drift) < aim / (
-            8 if self.streak == -2 else 4
-        )
-        is_far_off |= abs(self.streak) > 2 and min(drift, self.drift) > 2 * aim
-        trust = 1 if is_far_off else min(1, samples / _ENOUGH)
+        trust = 1 if self._is_far_off(drift / aim, self.drift / aim) else min(1, samples / _ENOUGH)
         step = trust * self._quickly(drift / aim, before / aim, self.drift / aim)
         step += (1 - trust) * self._patiently(drift / aim, samples)
         strength = self.strength * math.exp(min(step, _LEAP))
         self.strength = min(max(strength, _FALL * self.first), _RISE * self.first)
         return False
+
+    def _is_far_off(self, ratio: float, mean: float) -> bool:
+        """Whether the error is so large and so lasting that even a few samples show it."""
+        if self.streak > 2:
+            return min(ratio, mean) > 2
+        return self.streak < -1 and max(ratio, mean) < (0.125 if self.streak == -2 else 0.25)
 
     def _quickly(self, ratio: float, before: float, mean: float) -> float:
         """Proportional and integral control, for a drift that follows λ with a delay.
@@ -73,11 +75,8 @@ class Steering:
         step = 0 if is_first else 1.25 * (_level(mean) - _level(before))
         if is_first or (ratio > 0.9 * before if ratio > 1 else 0.9 * ratio < before):
             error = ratio - 1 if ratio < 2 else 1 + math.log(min(ratio, 20) / 2)
-            step += (
-                max(0.3, 0.7 / math.sqrt(self.count))
-                * haste
-                * (error if error > 0 else 0.7 * error)
-            )
+            gain = max(0.3, 0.7 / math.sqrt(self.count)) * haste
+            step += gain * (error if error > 0 else 0.7 * error)
         if not self.binds and max(ratio, mean) < 0.125:  # The first λ was far too high.
             return 2 * step
         return max(step, -0.27 * (haste if self.streak < 0 else 1))
