@@ -37,7 +37,7 @@ GPT2, SMOL = "distilbert/distilgpt2", "HuggingFaceTB/SmolLM2-135M-Instruct"
 SETUPS = {
     "distilgpt2, LoRA": Setup(GPT2, True, 1e-3, 60, (2, 15), (50, 400, 1600), 0.05, variants=True),
     "distilgpt2, full": Setup(GPT2, False, 1e-4, 60, (2, 15), (30, 200, 2500), 0.05),
-    "SmolLM2, LoRA": Setup(SMOL, True, 1e-3, 60, (2, 15), (50, 400, 1600), 0.035),
+    "SmolLM2, LoRA": Setup(SMOL, True, 1e-3, 60, (2, 15), (50, 400), 0.035),
     "distilgpt2, LoRA, 240 steps": Setup(GPT2, True, 1e-3, 240, (0.5, 4), (30, 200, 600), 0.08),
 }
 SEEDS = 0, 1
