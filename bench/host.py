@@ -12,6 +12,7 @@ import transformers
 from gpu_ewc.torch import diagonal_fisher
 from gpu_ewc.torch.fisher.terms import Dense, Lookup, Outer
 from gpu_ewc.torch.fisher.totals import Totals
+from gpu_ewc.torch.fisher.uses import Part
 from tests.standins import machine
 
 from .runner import OURS, Case
@@ -42,15 +43,17 @@ def squaring(name):
         return torch.zeros(BATCH, TOKENS, width, device="cuda", dtype=torch.bfloat16)
 
     like = torch.empty((), device="cuda")
-    totals = Totals({i: like.expand(shape) for i, shape in enumerate(shapes(name))})
+    totals = Totals({str(i): like.expand(shape) for i, shape in enumerate(shapes(name))})
     terms = [[(Outer if len(s) == 2 else Dense)(*map(rows, s))] for s in shapes(name)]
-    ids = torch.randint(len(totals.sums[0]), (BATCH, TOKENS), device="cuda")
+    ids = torch.randint(len(totals.sums["0"]), (BATCH, TOKENS), device="cuda")
     terms[0].append(Lookup(ids, terms[0][0].right))  # The head is tied to the embedding.
+
+    parts = [Part(name, 0, total.shape) for name, total in totals.sums.items()]
 
     def square():
         with machine.setting("dry", True) if machine.served else contextlib.nullcontext():
-            for index, parts in enumerate(terms):
-                totals.add(index, parts)
+            for pair in zip(parts, terms):
+                totals.add(*pair)
 
     notes = {}
     if machine.served:
