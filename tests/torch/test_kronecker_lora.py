@@ -236,8 +236,7 @@ def changes(model):
 @pytest.mark.filterwarnings("ignore:(MatMul8bitLt|Merge lora)")
 @pytest.mark.parametrize("bits", [4, 8])
 def test_qlora_over_two_tasks(tmp_path, bits):
-    import bitsandbytes
-
+    bitsandbytes = pytest.importorskip("bitsandbytes")
     base = quantised(tmp_path, bits)
     plain = copy.deepcopy(base).dequantize().float().requires_grad_()
     model, ewc = with_adapters(base), EWC(base, 7.0, curvature="kronecker", rank=200)
