@@ -216,6 +216,12 @@ class Ranks(NamedTuple):
             return cls([], torch.device("cpu"))
         return cls(list(found.mesh.get_all_groups()), compute_device(model))
 
+    @classmethod
+    def sharing(cls, model: nn.Module, replicas: Any) -> "Ranks":
+        """Those of the model's shards or else, if it has one, of this group of its replicas."""
+        ranks = cls.sharding(model)
+        return ranks if ranks.groups else cls([replicas] if replicas else [], compute_device(model))
+
     def gathered(self, value: Any) -> list[Any]:
         """Every rank's `value`."""
         values = [value]

@@ -31,6 +31,11 @@ def unwrap(model: nn.Module) -> nn.Module:
     return model
 
 
+def without_peft(model: Any) -> Any:
+    """The model inside peft's wrapper, whose `forward` shows what it takes."""
+    return model.get_base_model() if is_a(model, "PeftModel") else model
+
+
 def walk(model: nn.Module, skipped: Container[nn.Module] = ()) -> Iterator[tuple[str, nn.Module]]:
     """Each module with its names' prefix, in which wrappers do not show. A shared one recurs.
 

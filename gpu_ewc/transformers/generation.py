@@ -171,8 +171,8 @@ def _write(model: Any, rows: list[_Row], generator: torch.Generator) -> None:
     for _, row in itertools.product(range(min(len(row.given) for row in rows)), rows):
         row.add(IGNORED)
     ids, cache = torch.tensor([row.ids for row in rows], device=device), dict[str, Any]()
-    base = model.get_base_model() if _model.is_a(model, "PeftModel") else model
-    last = {"logits_to_keep": 1} if "logits_to_keep" in argument_names(base)[0] else {}
+    names, _ = argument_names(_model.without_peft(model))
+    last = {"logits_to_keep": 1} if "logits_to_keep" in names else {}
     # Under FSDP2 every rank has to take part in every pass.
     while not all(ranks.gathered(is_done := all(row.is_done for row in rows))):
         if is_done:

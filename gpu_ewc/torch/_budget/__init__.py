@@ -73,9 +73,7 @@ class Budget:
         #: The parameters' shapes and dtypes at the consolidation, unless it has been loaded since.
         self._outline: Any = None
         self._meter: Meter | None = None
-        self._forget_process()
-
-    def _forget_process(self) -> None:
+        # The rest belongs to this process, and a copy starts without it.
         self._predictor: tuple[View, Predictor] | None = None
         self._ranks: Ranks | None = None
         self._lead: weakref.ref[Optimizer] | None = None
@@ -128,9 +126,8 @@ class Budget:
 
     def _everywhere(self, owner: Owner, value: Any) -> list[Any]:
         if self._ranks is None:
-            self._ranks = Ranks.sharding(owner.model)
-            if group := _distributed.replica_group(owner.wrapper, search=True):
-                self._ranks = Ranks([group], _distributed.compute_device(owner.model))
+            group = _distributed.replica_group(owner.wrapper, search=True)
+            self._ranks = Ranks.sharing(owner.model, group)
         return self._ranks.gathered(value)
 
     def _agreed_drift(self, owner: Owner, samples: float) -> float:

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 from gpu_ewc.torch._budget.pools import Pool, outline, size_in_bytes
 from gpu_ewc.torch._budget.predictor import HOST, Predictor, Reading, copied
 from gpu_ewc.torch._budget.reference import Reference
-from gpu_ewc.torch._distributed import Ranks, compute_device
+from gpu_ewc.torch._distributed import Ranks
 from gpu_ewc.torch.fisher import batches, request
 
 #: Its multiples' fractional parts are spread evenly, and follow no period that data could have.
@@ -67,9 +67,7 @@ class Collector:
 
     def task(self, model: nn.Module, group: Any) -> Task:
         """With the batches of all ranks, so that they all keep the same samples."""
-        ranks = Ranks.sharding(model)
-        if group and not ranks.groups:
-            ranks = Ranks([group], compute_device(model))
+        ranks = Ranks.sharing(model, group)
         excess = sum(ranks.gathered(self._most - self._room)) / self._most
         count = math.ceil(len(self._heap) / max(1, excess))
         own = sorted(heapq.nlargest(count, self._heap), key=lambda item: item[1])

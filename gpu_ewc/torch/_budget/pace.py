@@ -77,9 +77,6 @@ class Pace:
         if allowance < unit_samples and waited < 2 * usual:  # Steering matters more than time.
             return 0
         samples = max(1, allowance // unit_samples) * unit_samples
-        self.measured, self.turn, self.spare = (
-            self.steps,
-            self.turn + 1,
-            max(0, allowance - samples),
-        )
+        self.measured, self.turn = self.steps, self.turn + 1
+        self.spare = max(0, allowance - samples)
         return samples

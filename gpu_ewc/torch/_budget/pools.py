@@ -89,7 +89,7 @@ class Pool(NamedTuple):
 
         def join(leaf: Any) -> Any:
             column = next(columns)
-            return torch.cat(column) if isinstance(leaf, Tensor) and len(column) > 1 else leaf
+            return torch.cat(column) if isinstance(leaf, Tensor) else leaf
 
         batch = batches.map_leaves(join, pools[0].batch)
         tasks, places = (torch.cat(x) for x in zip(*((p.tasks, p.places) for p in pools)))
@@ -105,11 +105,8 @@ class Pool(NamedTuple):
             reference=self.reference and self.reference.take(units),
         )
 
-    def slices(self, units: Tensor | None = None) -> Iterator["Pool"]:
-        units, size = (
-            torch.arange(len(self.tasks), device="cpu") if units is None else units,
-            self.at_once,
-        )
+    def slices(self, units: Tensor) -> Iterator["Pool"]:
+        size = self.at_once
         if self.reference:  # Small samples cost less than the calls around them.
             each = max(self.unit_bytes, 4 * math.prod(self.reference.shape))
             size = max(size, min(8 * size, int(_SMALL / each)))
@@ -117,7 +114,8 @@ class Pool(NamedTuple):
 
     def predicted(self, predictor: Predictor, reading: Reading) -> "Pool":
         """With the model's present predictions as its reference."""
-        found = (predictor.predict(part.batch, reading, True) for part in self.slices())
+        every = torch.arange(len(self.tasks), device="cpu")
+        found = (predictor.predict(part.batch, reading, True) for part in self.slices(every))
         reference = Reference.joined(list(map(Reference.of, found)))
         return self._replace(
             at_once=self.at_once if self.divisible else len(reference.counts),
@@ -129,7 +127,7 @@ class Pool(NamedTuple):
         """Sums of values that each sample has."""
         return values if self.divisible else values.sum(0, keepdim=True)
 
-    def divergences(self, predictor: Predictor, reading: Reading, units: Tensor | None) -> Tensor:
+    def divergences(self, predictor: Predictor, reading: Reading, units: Tensor) -> Tensor:
         """The KL of each of these units, summed over its predictions, on the model's device."""
         found = []
         for part in self.slices(units):

@@ -67,8 +67,6 @@ class Predictor:
 
     def read(self, batch: Any, reading: Reading) -> list[Any]:
         """A user's batch as none, one or several of those that `predict` takes, on the host."""
-        if batches.is_empty(batch):
-            return []
         if reading.distribution:
             return [batch]
         with self._precision(reading):

@@ -10,7 +10,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import PackedSequence
 
 from gpu_ewc.torch._distributed import compute_device
-from gpu_ewc.torch._model import is_a
+from gpu_ewc.torch._model import is_a, without_peft
 from gpu_ewc.torch.fisher import advice, batches, mistakes, shift
 from gpu_ewc.torch.fisher.advice import Adviser, Output, Part
 from gpu_ewc.torch.fisher.interface import argument_names, loss_in, tensors_in
@@ -27,7 +27,7 @@ class Reader:
     def __init__(self, model: nn.Module, fresh: Callable[[Any], Any]) -> None:
         """`fresh(arguments)` is called before each forward pass, and gives those to use."""
         self._model, self._fresh = model, fresh
-        self._base: Any = model.get_base_model() if is_a(model, "PeftModel") else model  # type: ignore[operator]
+        self._base = without_peft(model)
         self.is_hugging_face = is_a(self._base, "PreTrainedModel")
         config = self._base.config if self.is_hugging_face else None
         self._seq2seq = getattr(config, "is_encoder_decoder", False)

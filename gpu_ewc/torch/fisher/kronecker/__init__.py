@@ -8,7 +8,7 @@ from torch import Tensor, nn
 from torch.distributions import Distribution
 
 from gpu_ewc import _settings
-from gpu_ewc.torch import _distributed, _model
+from gpu_ewc.torch import _model
 from gpu_ewc.torch._distributed import Ranks
 from gpu_ewc.torch._tracking import View
 from gpu_ewc.torch.fisher import request
@@ -78,10 +78,7 @@ def kronecker_fisher(
     view = View(model)
     targets = _model.checked_targets(view.trainable() if parameters is None else parameters)
     shapes = {name: view.shape_of(p) for name, p in targets.items()}
-    group = process_group or asked.replicas
-    ranks = Ranks.sharding(model)
-    if not ranks.groups:
-        ranks = Ranks([group] if group else [], _distributed.compute_device(model))
+    ranks = Ranks.sharing(model, process_group or asked.replicas)
     sums = Sums(shapes, rank)
     with asked.running(targets, progress) as data:
         with ranks.together():

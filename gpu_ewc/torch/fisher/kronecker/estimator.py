@@ -30,10 +30,9 @@ def _reached(tapped: Tapped, delta: Tensor) -> Tensor:
     """Whether each row has a gradient, as [rows, 1], or for a convolution as [rows, positions]."""
     reached = leading(delta != 0, tapped.rows)
     rows = reached.shape[: len(tapped.rows)].numel()
-    channels = reached.shape[len(tapped.rows)] if tapped.rule == "convolution" else None
-    return (reached.reshape(rows, channels, -1) if channels else reached.reshape(rows, -1, 1)).any(
-        1
-    )
+    if tapped.rule == "convolution":
+        return reached.reshape(rows, reached.shape[len(tapped.rows)], -1).any(1)
+    return reached.reshape(rows, -1).any(1, keepdim=True)
 
 
 class KroneckerEstimator:
