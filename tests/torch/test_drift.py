@@ -315,6 +315,14 @@ def test_measuring_leaves_no_trace(device):
     assert traces() == before
 
 
+def test_modes_come_back_even_if_the_users_function_sets_them():
+    model = nn.Sequential(nn.Linear(6, 3)).eval()
+    ewc = EWC(model, budget=0.02, distribution=lambda m, x: d.Categorical(logits=m.train()(x)))
+    for call in lambda: ewc.consolidate([torch.randn(4, 6)]), ewc.drift:
+        call()
+        assert not any(module.training for module in model.modules())
+
+
 def test_without_a_budget_no_input_is_kept():
     ewc = EWC(mlp(), 1.0, curvature="kronecker")
     ewc.consolidate([torch.randn(4, 6)])

@@ -153,14 +153,14 @@ def _eval_mode(stack: contextlib.ExitStack, model: nn.Module) -> None:
     _keep_buffers(stack, model)
     # In eval mode a CPU may repack a 4-bit layer for inference only. The flags are set directly,
     # because some models override train() to keep dropout on.
-    changed = [module for module in modules if module.training != is_a(module, "Linear4bit")]
-    stack.callback(_set_modes, changed, modes := [module.training for module in changed])
-    _set_modes(changed, [not mode for mode in modes])
+    stack.callback(_set_modes, modules, [module.training for module in modules])
+    _set_modes(modules, [is_a(module, "Linear4bit") for module in modules])
 
 
 def _set_modes(modules: list[nn.Module], modes: list[bool]) -> None:
     for module, mode in zip(modules, modes):
-        module.training = mode
+        if module.training != mode:  # Setting a module's attribute is slow.
+            module.training = mode
 
 
 @contextlib.contextmanager
