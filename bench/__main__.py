@@ -9,7 +9,7 @@ from pathlib import Path
 
 from . import gpu, runner
 
-TIMINGS = "core", "fisher", "layers", "kronecker", "measuring", "optimizer", "sweep", "host"
+TIMINGS = "core", "fisher", "layers", "kronecker", "measuring", "optimizer", "sweep", "host", "jax"
 EXPERIMENTS = (
     "split-mnist",
     "split-mnist-time",

@@ -34,16 +34,24 @@ def permuted_mnist():
     return table(["Best accuracy (%)", "SGD", "Adam"], [[k, *cells] for k, cells in rows.items()])
 
 
+def streams():
+    """For each stream, the runs with no EWC, with the best known boundaries and with the monitor."""
+    for (name,), runs in grouped(load("drift-cpu")["runs"], "stream").items():
+        methods = {method: x for (method,), x in grouped(runs, "method").items()}
+        none, monitor = methods.pop("none"), methods.pop("monitor")
+        yield name, none, max(methods.values(), key=mean_of, default=None), monitor
+
+
+def mean_of(runs, key="accuracy"):
+    return np.mean([run[key] for run in runs])
+
+
 def drift():
     rows = []
-    for (method, strength), runs in grouped(
-        load("drift-cpu")["runs"], "method", "strength"
-    ).items():
-        delays = [delay for run in runs for delay in run["delays"]]
-        found = f"{len(delays)}, {min(delays)} to {max(delays)} steps late" if delays else ""
-        scores = mean_and_error(runs, "old"), mean_and_error(runs, "accuracy")
-        rows.append([method, f"{strength:g}", *scores, found])
-    return table(["Anchor set by", "λ", "Old tasks (%)", "All tasks (%)", "Detections"], rows)
+    for name, *methods in streams():
+        counts = _span([len(run["drifts"]) for run in methods[-1]], "g")
+        rows.append([name, *(mean_and_error(x, "accuracy") if x else "" for x in methods), counts])
+    return table(["Accuracy (%)", "No EWC", "Known boundaries", "`OnlineEWC`", "Drifts"], rows)
 
 
 def best_settings(runs, key):
@@ -80,8 +88,8 @@ def budget_outcomes():
         )
 
 
-def _span(values):
-    found = [f"{x:.2f}" for x in sorted(x for x in values if x is not None)]
+def _span(values, form=".2f"):
+    found = [f"{x:{form}}" for x in sorted(x for x in values if x is not None)]
     return " to ".join(dict.fromkeys(found[:1] + found[-1:])) or "no common range"
 
 

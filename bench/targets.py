@@ -28,7 +28,8 @@ PASSES = {
 
 def _row(name, value, relation, bound, unit="×"):
     met = round(value, 2) >= bound if relation == "≥" else round(value, 2) <= bound
-    return name, f"{relation} {bound:g}{unit}", f"{value:.{0 if value > 150 else 2}f}{unit}", met
+    digits = 0 if value > 150 or isinstance(value, int) else 2
+    return name, f"{relation} {bound:g}{unit}", f"{value:.{digits}f}{unit}", met
 
 
 def _ratio(case, a, b=OURS):
@@ -147,12 +148,29 @@ def _experiments():
         f"{broken} of {len(runs)}",
         not broken,
     )
-    runs = load("drift-cpu")["runs"]
-    none, found, known = (
-        _mean(runs, "old", method=m) for m in ("none", "detector", "true boundaries")
-    )
-    share = 100 * (found - none) / (known - none)
-    yield _row("`OnlineEWC`: share of the gain from true boundaries", share, "≥", 80, "%")
+
+
+def _streams():
+    for name, none, known, monitor in tables.streams():
+        gain, title = tables.mean_of(monitor) - tables.mean_of(none), f"Stream with {name}"
+        if name == "noisy labels":
+            yield _row(f"{title}: drifts", max(len(x["drifts"]) for x in monitor), "≤", 0, "")
+        if bound := {"noisy labels": 0.5, "restarts": 0.5, "recurring tasks": 1}.get(name):
+            yield _row(f"{title}: points below no EWC", 0 - gain, "≤", bound, "")
+        if name == "recurring tasks":
+            gain = tables.mean_of(monitor, "absent") - tables.mean_of(none, "absent")
+            yield _row(f"{title}: points above no EWC on absent tasks", gain, "≥", 0.01, "")
+        if bound := {"a slow rotation": 50, "permutations": 100}.get(name):
+            share = 100 * gain / (tables.mean_of(known) - tables.mean_of(none))
+            yield _row(f"{title}: share of the gain from known boundaries", share, "≥", bound, "%")
+    for (name,), runs in grouped(load("drift-cpu")["series"], "series").items():
+        if runs[0]["change"] is None:
+            most = max(len(run["drifts"]) for run in runs)
+            yield _row(f"Steady loss with {name}: most drifts in a run", most, "≤", 1, "")
+        else:
+            found = sum(len(x["drifts"]) == 1 and x["drifts"][0] >= x["change"] for x in runs)
+            bound = 19 if len(runs) == 20 else len(runs)
+            yield _row(f"{name}: found in so many of {len(runs)} runs", found, "≥", bound, "")
 
 
 def _kronecker(cases):
@@ -226,5 +244,6 @@ def rows():
     yield from _optimizer(timings("optimizer-cpu"))
     yield from _sweep(timings("sweep-cpu"))
     yield from _experiments()
+    yield from _streams()
     yield from _kronecker(timings("kronecker-cpu"))
     yield from _budget(timings("measuring-cpu"))

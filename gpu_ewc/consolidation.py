@@ -68,7 +68,9 @@ class ElasticWeightConsolidation(WithStrength[Tasks]):
         """Drop F and θ*, and keep the settings."""
         self.internals.reset()
 
-    def compute_fisher(self, gradients: Arrays, sample_count: int | None = None) -> None:
+    def compute_fisher(
+        self, gradients: Arrays, sample_count: int | None = None, *, batched: bool = False
+    ) -> None:
         """Make a fresh estimate, Σ g² / max(sample_count, 1).
 
         Parameters
@@ -78,6 +80,8 @@ class ElasticWeightConsolidation(WithStrength[Tasks]):
             generator whose items are samples.
         sample_count : int, optional
             By default the number of samples.
+        batched : bool
+            Whether the items of a list or generator are batches of samples, of any sizes.
 
         Raises
         ------
@@ -86,7 +90,8 @@ class ElasticWeightConsolidation(WithStrength[Tasks]):
         """
         if sample_count is not None:
             sample_count = _settings.count("sample_count", sample_count)
-        estimate, count = mean_square(gradients, sample_count, self.internals.backend)
+        batched = _settings.flag("batched", batched)
+        estimate, count = mean_square(gradients, sample_count, batched, self.internals.backend)
         self.internals.take(estimate, {"method": "compute_fisher", "samples": count})
 
     def set_fisher(self, fisher: Arrays, info: Mapping[str, Any] | None = None) -> None:
@@ -175,13 +180,18 @@ class ElasticWeightConsolidation(WithStrength[Tasks]):
             {k: known[k] if k in known else given.library.zeros(a, dtype) for k, a, dtype in rows}
         )
 
-    def add_gradient(self, weights: Arrays, gradients: Arrays) -> Arrays:
+    def add_gradient(
+        self, weights: Arrays, gradients: Arrays, *, learning_rate: float | None = None
+    ) -> Arrays:
         """g ← g + λ·F·(θ − θ*), in one pass.
 
         Parameters
         ----------
         weights, gradients : arrays
             A gradient of None is skipped.
+        learning_rate : float, optional
+            That of plain gradient descent. The result is then divided by 1 + learning_rate·λF,
+            which keeps the minimum and makes the step stable at any λ.
 
         Returns
         -------
@@ -191,8 +201,10 @@ class ElasticWeightConsolidation(WithStrength[Tasks]):
         Raises
         ------
         TypeError, ValueError
-            If the arrays do not fit, or a gradient is read-only or shares memory.
+            If the arrays do not fit, a gradient is read-only or shares memory, or
+            `learning_rate` is not a finite number of at least 0.
         """
+        rate = 0.0 if learning_rate is None else _settings.real("learning_rate", learning_rate)
         weights, gradients, state = reusable(weights), reusable(gradients), self.internals
         if not ((active := state.active) and active.anchor.placed):
             self._check_idle(weights, gradients)
@@ -200,8 +212,9 @@ class ElasticWeightConsolidation(WithStrength[Tasks]):
                 return gradients
         structure, library = active.anchor.structure, active.anchor.library
         flat = structure.flatten(gradients, "gradients", active.grows, library)
-        add = active[formulas.add_gradient]
-        add.run(add.bind((active.flatten(weights), flat)), (state.strength,))
+        add = active[formulas.add_proximal if rate else formulas.add_gradient]
+        scalars = formulas.damping(state.strength, rate) if rate else (state.strength,)
+        add.run(add.bind((active.flatten(weights), flat)), scalars)
         return gradients if library.mutable else structure.rebuild(gradients, flat)
 
     def report(self, weights: Arrays) -> LayerReport:

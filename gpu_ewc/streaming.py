@@ -8,6 +8,7 @@ from gpu_ewc import _backends, _settings
 from gpu_ewc._arrays.buffers import Buffers
 from gpu_ewc._arrays.tree import Arrays, reusable
 from gpu_ewc._front import WithStrength
+from gpu_ewc._ops import formulas
 from gpu_ewc._state.running import Running
 from gpu_ewc.drift import DriftSignal
 from gpu_ewc.report import LayerReport
@@ -66,7 +67,9 @@ class StreamingEWC(WithStrength[Running]):
         _backends.summary(backend, params.library, params.layouts)
         self.internals = Running(params, strength, fisher_alpha, hold_fisher, backend)
 
-    def pre_update(self, params: Arrays, gradients: Arrays) -> Arrays:
+    def pre_update(
+        self, params: Arrays, gradients: Arrays, *, learning_rate: float | None = None
+    ) -> Arrays:
         """F ← αF + (1 − α)g² and then, once anchored, g ← g + λF(θ − θ*), in one pass.
 
         Where g² is not finite, F stays as it was.
@@ -75,6 +78,9 @@ class StreamingEWC(WithStrength[Running]):
         ----------
         params, gradients : arrays
             In the structure of `like`. A gradient of None is skipped.
+        learning_rate : float, optional
+            That of plain gradient descent. The result is then divided by 1 + learning_rate·λF,
+            which keeps the minimum and makes the step stable at any λ.
 
         Returns
         -------
@@ -84,15 +90,21 @@ class StreamingEWC(WithStrength[Running]):
         Raises
         ------
         TypeError, ValueError
-            If the arrays do not fit, or a gradient is read-only or shares memory.
+            If the arrays do not fit, a gradient is read-only or shares memory, or
+            `learning_rate` is not a finite number of at least 0.
         """
         state = self.internals
         live = state.live
-        structure, library, step = live.structure, live.library, live.step
+        structure, library = live.structure, live.library
+        rate = 0.0 if learning_rate is None else _settings.real("learning_rate", learning_rate)
+        if rate and live.anchored:
+            step, scalars = live.damped_step, formulas.damping(state.strength, rate)
+        else:
+            step, scalars = live.step, (state.strength,)
         gradients = reusable(gradients) if structure.kind != "array" else gradients
         flat = structure.flatten(gradients, "gradients", False, library)
         bound = step.bind((structure.flatten(params, "params"), flat))
-        step.run(bound, (state.strength, state.alpha, 1 - state.alpha))
+        step.run(bound, (*scalars, state.alpha, 1 - state.alpha))
         return gradients if library.mutable else structure.rebuild(gradients, flat)
 
     def post_update(self, params: Arrays) -> None:

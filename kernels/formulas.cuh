@@ -156,8 +156,8 @@ EWC_FORMULA W separate_constant(W estimate, W weights, W fisher, W anchor) {
   return fisher * share(estimate, fisher) * distance * distance;
 }
 
-EWC_FORMULA void hold(W& fisher, W& held) {
-  held += fisher;
+EWC_FORMULA void hold(W& fisher, W& held, W decay, W weight) {
+  held = fisher == 0 ? held : decay * held + weight * fisher;
   fisher = 0;
 }
 

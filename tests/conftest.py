@@ -10,6 +10,7 @@ from . import kits, standins
 from .standins import machine
 
 os.environ.setdefault("JAX_PLATFORMS", "cpu")
+os.environ.setdefault("JAX_NUM_CPU_DEVICES", "4")
 os.environ.setdefault("USE_HUB_KERNELS", "0")
 os.environ.setdefault("MPLBACKEND", "agg")
 standins.install()

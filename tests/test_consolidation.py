@@ -295,3 +295,27 @@ def test_a_penalty_may_exceed_the_range_of_its_terms(kit):
     ewc.set_fisher(kit([2.0**100] * 9))
     ewc.consolidate(kit([0] * 9))
     assert ewc.penalty(kit([2.0**20] * 9)) == 9 * 2.0**140
+
+
+@pytest.mark.parametrize("count", [None, 50])
+def test_a_stream_of_batches(kit, rng, count):
+    samples = {"w": rng.normal(size=(23, 4, 3)), "b": rng.normal(size=23)}
+    parts = [slice(*x) for x in [(0, 0), (0, 8), (8, 16), (16, 17), (17, 17), (17, 23)]]
+    ewc = ElasticWeightConsolidation(1.0, **kit.options)
+    ewc.compute_fisher(({k: kit(x[p]) for k, x in samples.items()} for p in parts), count, batched=True)
+    for key, values in samples.items():
+        np.testing.assert_allclose(read(ewc.fisher[key]), oracle.batch_fisher(values, count), 2e-6)
+    assert ewc.fisher_info["samples"] == (count or 23)
+
+
+def test_batches_that_do_not_fit():
+    ewc, batch = ElasticWeightConsolidation(1.0), np.ones((8, 3))
+    for second, message in (np.ones((8, 4)), "has shape"), (batch * np.nan, "NaN"):
+        with pytest.raises(ValueError, match=f"In batch 1 of the gradients: .*{message}"):
+            ewc.compute_fisher([batch, second], batched=True)
+    with pytest.raises(ValueError, match="no samples"):
+        ewc.compute_fisher([batch[:0]], batched=True)
+    assert ewc.fisher is None
+    ewc.compute_fisher([batch, batch])
+    with pytest.raises(ValueError, match="pass it batched=True"):
+        ewc.consolidate(np.ones(3))

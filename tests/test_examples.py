@@ -56,7 +56,7 @@ def test_forgetting_on_cupy_needs_no_more_than_its_extra(tmp_path):
 def test_online_ewc_finds_the_changes_and_remembers(tmp_path):
     lines = python(ROOT / "examples" / "drifting_stream.py", cwd=tmp_path).stdout.splitlines()
     changes, detections = (json.loads(x.partition(":")[2]) for x in lines if x.endswith("]"))
-    assert all(0 <= b - a < 100 for a, b in zip(changes, detections, strict=True))
+    assert all(0 <= b - a < 200 for a, b in zip(changes, detections, strict=True))
     none, online = (float(x.split()[-1]) for x in lines if x.startswith(("no EWC", "OnlineEWC")))
     assert online > none + 8
     assert (tmp_path / "drifting_stream.png").exists()

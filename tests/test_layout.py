@@ -40,9 +40,8 @@ def test_private_names_of_other_libraries_stay_in_compat(name):
 
 
 def public_calls():
-    for module in map(
-        importlib.import_module, ["gpu_ewc", "gpu_ewc.torch", "gpu_ewc.transformers"]
-    ):
+    for name in "", ".torch", ".transformers", ".jax", ".lightning":
+        module = importlib.import_module(f"gpu_ewc{name}")
         for value in (getattr(module, name) for name in module.__all__):
             if inspect.isfunction(value):
                 yield value

@@ -1,5 +1,6 @@
 import numpy as np
 import pytest
+from scipy.signal import lfilter
 
 from gpu_ewc import DriftMonitor, DriftSignal, StreamingEWC
 
@@ -44,7 +45,7 @@ def drifts(signals):
 def test_an_alarm_however_late_consolidates_the_old_regime(kit, delay):
     monitor = monitor_of(kit, Alarms(320 + delay))
     signals = run(kit, monitor, range(640), stream(0.1, 2))
-    assert drifts(signals) == [pytest.approx(320 + delay, abs=3)]
+    assert drifts(signals) == [max(320 + delay, 449)]  # The rise has to last until then.
     assert 220 <= read(monitor.ewc.anchor).item() < 320
     assert (read(monitor.ewc.held_fisher).item(), monitor.n_drifts) == (1, 1)
 
@@ -103,7 +104,7 @@ def test_river_detectors(kit, name):
 def test_the_default_detector_ignores_the_scale(kit, scale):
     pytest.importorskip("river")
     signals = run(kit, monitor_of(kit, None), range(640), scale * stream(0.1, 0.5))
-    assert drifts(signals) == [pytest.approx(325, abs=5)]
+    assert drifts(signals) == [449]
 
 
 @only("numpy", "torch")
@@ -130,9 +131,9 @@ def test_a_resumed_monitor_is_identical(kit, tmp_path, stop):
 def test_the_log_of_values_is_bounded(kit, monkeypatch):
     monkeypatch.setattr("gpu_ewc._state.watch._LOG_LIMIT", 100)
     monkeypatch.setattr("gpu_ewc._state.watch._LOG_KEPT", 10)
-    monitor = monitor_of(kit, Alarms())
-    run(kit, monitor, range(640), stream(0.1, 0.1))
-    assert len(monitor.state_dict()["values"]) < 300
+    monitor = DriftMonitor(StreamingEWC(1), Alarms(), snapshot_every=8)
+    run(kit, monitor, range(1600), stream(0.1, length=1600))
+    assert len(monitor.state_dict()["values"]) < 800
 
 
 @only("numpy")
@@ -142,7 +143,11 @@ def test_bad_input(kit):
     monitor = monitor_of(kit, Alarms())
     with pytest.raises(ValueError, match="finite, not nan"):
         monitor.update([0], np.nan)
+    with pytest.raises(ValueError, match="learning_rate must be finite and at least 0"):
+        monitor.update([0], 1.0, learning_rate=-1)
     assert monitor.detector.count == 0
+    with pytest.raises(TypeError, match="by_input must be a function"):
+        DriftMonitor(monitor.ewc, by_input="w")
 
 
 @only("numpy")
@@ -152,3 +157,139 @@ def test_a_manual_anchor_is_not_undone_by_the_alarm_that_follows(kit):
     monitor.ewc.set_anchor([319])
     assert not drifts(run(kit, monitor, range(320, 640), losses))
     assert read(monitor.ewc.anchor).item() == 319
+
+
+def found_in(losses, detector=None, rates=None):
+    monitor, params = DriftMonitor(StreamingEWC(1), detector), np.zeros(1)
+    rates = [None] * len(losses) if rates is None else rates
+    return drifts([monitor.update(params, x, learning_rate=r) for x, r in zip(losses, rates)])
+
+
+def always():
+    return Alarms(*range(0, 30_000, 500))
+
+
+@pytest.mark.parametrize("start", range(600, 650, 7))
+def test_a_burst_and_its_trace_are_no_drift_and_hide_none(rng, start):
+    losses = 0.1 + 0.03 * rng.normal(size=1200)
+    losses[start : start + 5] += 6
+    losses[start + 5 :] += 0.3 * np.exp(-np.arange(1195 - start) / 30)
+    assert found_in(losses, always()) == []
+    losses[800:] += 0.1
+    (found,) = found_in(losses, always())
+    assert 840 <= found < 1000
+
+
+@pytest.mark.parametrize("correlation", [0.5, 0.9])
+def test_a_steady_loss_whose_values_resemble_each_other(rng, correlation):
+    losses = 3 + 0.1 * lfilter([1], [1, -correlation], rng.normal(size=30_000))
+    assert found_in(losses, always()) == []
+    losses[29_000:] += 1
+    assert len(found_in(losses, always())) == 1
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_errors_that_rise_from_a_fifth_to_two_fifths(seed):
+    errors = np.random.default_rng(seed).random(2400) < np.repeat([0.2, 0.4], 1200)
+    (found,) = found_in(errors)
+    assert found > 1200
+
+
+def test_a_huge_first_loss_hides_nothing(rng):
+    losses = np.r_[1e4, np.repeat([0.01, 10], 500) * rng.lognormal(0, 0.2, 1000)]
+    assert found_in(losses) == [pytest.approx(610, abs=40)]
+
+
+def test_a_smooth_loss_that_jumps_and_falls_again():
+    assert found_in(np.tile(np.exp(-np.arange(400) / 20), 2)) == [499]
+
+
+def test_a_loss_that_rises_with_the_learning_rate_is_no_drift():
+    losses = stream(0.1, 0.5, 2)
+    assert len(found_in(losses, rates=np.full(960, 0.01))) == 2
+    (found,) = found_in(losses, rates=np.repeat([0.01, 0.1, 0.1], 320))
+    assert found > 640
+
+
+class Layer:
+    """It has 4 outputs, and gradients of given sizes for its 8 inputs."""
+
+    LEFT, RIGHT, EVEN = np.repeat([1.0, 0.1], 4), np.repeat([0.1, 1.0], 4), np.ones(8)
+
+    def __init__(self, kit):
+        self.kit, self.step = kit, 0
+        self.ewc = StreamingEWC(kit(np.zeros((4, 8))), 0.0, 0.9, hold_fisher=True, **kit.options)
+        self.monitor = DriftMonitor(self.ewc, Alarms(), by_input=lambda fisher: fisher.sum(0))
+
+    def run(self, sizes, steps, loss=1.0):
+        signals = []
+        for _ in range(steps):
+            self.step += 1
+            params = self.kit(np.full((4, 8), self.step))
+            self.ewc.pre_update(params, self.kit(np.tile(sizes, (4, 1))))
+            signals.append(self.monitor.update(params, loss))
+        return drifts(signals)
+
+    @property
+    def held(self):
+        return read(self.ewc.held_fisher)[0]
+
+
+@only("numpy", "jax", "gpu-cupy")
+def test_changed_inputs_are_a_drift_and_a_regime_that_returns_loosens_the_hold(kit):
+    t = Layer(kit)
+    assert t.run(t.LEFT, 400) == [] and t.run(t.RIGHT, 400) == [149]
+    assert read(t.ewc.anchor).mean() == 350
+    np.testing.assert_allclose(t.held, t.LEFT**2, 1e-4)
+    assert t.run(t.LEFT, 400) == [149]
+    np.testing.assert_allclose(t.held, both := 0.9 * t.LEFT**2 + t.RIGHT**2, 1e-4)
+    assert t.run(t.EVEN, 400) == [149]
+    np.testing.assert_allclose(t.held, 0.3 * both + 0.1 * t.LEFT**2, 1e-4)
+
+
+@only("numpy")
+def test_tasks_on_the_same_inputs_are_not_taken_for_returns(kit):
+    t = Layer(kit)
+    t.monitor = DriftMonitor(t.ewc, always(), by_input=lambda fisher: fisher.sum(0))
+    assert [len(t.run(t.EVEN, 500, loss)) for loss in (1, 2, 3, 4)] == [0, 1, 1, 1]
+    np.testing.assert_allclose(t.held, 0.81 + 0.9 + 1, 1e-4)
+
+
+@only("numpy")
+def test_inputs_that_change_briefly_or_in_size_alone_are_no_drift(kit):
+    t = Layer(kit)
+    assert not (t.run(t.LEFT, 395) + t.run(100 * t.RIGHT, 10) + t.run(t.LEFT / 10, 495))
+
+
+@only("numpy")
+@pytest.mark.parametrize(("fall", "count"), [(1.0, 1), (0.7, 0)])
+def test_a_slow_change_is_a_drift_unless_learning_explains_it(kit, fall, count):
+    t = Layer(kit)
+    found = [t.run(t.LEFT + k / 100 * (t.RIGHT - t.LEFT), 50, fall**k) for k in range(35)]
+    assert sum(map(len, found)) == count
+
+
+@only("numpy")
+def test_inputs_that_are_different_in_every_window_are_no_drift(kit, rng):
+    t = Layer(kit)
+    assert not any(t.run(rng.lognormal(0, 1, 8), 50) for _ in range(60))
+
+
+@only("numpy")
+def test_a_weight_that_a_regime_never_used_keeps_its_hold(kit):
+    t, unused = Layer(kit), np.repeat([0.0, 1.0], 4)
+    t.run(t.LEFT, 400), t.ewc.set_anchor(kit(np.zeros((4, 8))))
+    assert t.run(unused, 400) + t.run(t.EVEN, 200) == [149]
+    np.testing.assert_allclose(t.held, np.repeat([1, 1.009], 4), 1e-4)
+
+
+@only("numpy", "torch")
+@pytest.mark.parametrize("stop", [30, 120, 160])
+def test_a_resumed_monitor_remembers_the_inputs(kit, tmp_path, stop):
+    first, second = Layer(kit), Layer(kit)
+    first.run(first.LEFT, 400), first.run(first.RIGHT, 400), first.run(first.LEFT, stop)
+    first.monitor.save(tmp_path / "state")
+    second.monitor.load(tmp_path / "state")
+    second.step = first.step
+    a, b = ((t.run(t.LEFT, 400 - stop), t.run(t.EVEN, 200), list(t.held)) for t in (first, second))
+    assert a == b and first.monitor.n_drifts == 3

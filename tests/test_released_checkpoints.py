@@ -51,10 +51,21 @@ def test_a_stream_goes_on_as_it_would_have(saved, make):
     resumed, update = make(model := write.network())
     resumed.load(HERE / f"{saved}.safetensors")
     expected = json.loads((HERE / "stream.json").read_text())
-    assert write.stream(update, model, range(27, 40)) == expected["signals"]
+    # The drift is the same one, but it now waits until the rise has lasted.
+    signals = write.stream(update, model, range(27, 40))
+    assert signals.count("drift") == expected["signals"].count("drift") == 1
     online = make is write.online
     penalty = resumed.penalty() if online else resumed.ewc.penalty(dict(model.named_parameters()))
     assert penalty == pytest.approx(expected["penalty"])
+
+
+@pytest.mark.parametrize("prefix", ["_forward_module.", "_forward_module.module."])
+def test_the_names_that_fabrics_wrapper_gave(prefix):
+    state = torch.load(HERE / "ewc_state_dict.pt", weights_only=True)
+    for section in "fisher", "anchor":
+        state[section] = {prefix + name: x for name, x in state[section].items()}
+    (ewc := EWC(model := write.network(), 0.0)).load_state_dict(state)
+    torch.testing.assert_close(ewc.fisher, write.fisher(model), rtol=0, atol=0)
 
 
 class Trap:

@@ -109,7 +109,7 @@ class Library:
     def defect(self, array: Array) -> str | None:
         """Why this array cannot be used at all, if it cannot."""
         if self.name == "jax" and isinstance(array, sys.modules["jax"].core.Tracer):
-            return "a JAX tracer. EWC keeps state, so call it outside jit, grad and vmap"
+            return "a JAX tracer. This class keeps state, so under jit or grad use gpu_ewc.jax"
         return None
 
     def dtype(self, name: str) -> Any:

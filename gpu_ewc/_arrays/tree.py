@@ -19,13 +19,13 @@ class KeyPath(tuple[Hashable, ...]):
     """The key of an array inside a nested container. One at the top level has its plain key."""
 
 
-def _steps(key: Hashable) -> tuple[Hashable, ...]:
+def steps(key: Hashable) -> tuple[Hashable, ...]:
     return key if isinstance(key, KeyPath) else (key,)
 
 
 def label(name: str, key: Hashable) -> str:
     """How the user would write this entry of the argument `name`."""
-    for step in () if key is None else _steps(key):
+    for step in () if key is None else steps(key):
         name += f"[{json.dumps(step, ensure_ascii=False) if isinstance(step, str) else repr(step)}]"
     return name
 
@@ -161,10 +161,10 @@ class Structure:
         """The items of `value` by key. None in place of a branch stands for each of its arrays."""
         found, items = Structure.of(value, name, several=True)
         given = {key: item for key, item in zip(found.all_keys, items) if item is not None}
-        absent = {_steps(key) for key in found.all_keys if key not in given}
+        absent = {steps(key) for key in found.all_keys if key not in given}
         for key in self.all_keys if absent else ():
-            steps = _steps(key)
-            if any(steps[: n + 1] in absent for n in range(len(steps))):
+            path = steps(key)
+            if any(path[: n + 1] in absent for n in range(len(path))):
                 given[key] = None
         return given
 

@@ -60,7 +60,10 @@ members = attrgetter("_parameters", "_modules")
 buffers: Callable[[nn.Module], dict[str, Any]] = attrgetter("_buffers")
 #: The keys under which torch.compile's and activation checkpointing's wrappers hold a module.
 WRAPPER_KEYS = "_orig_mod", "_checkpoint_wrapped_module"
-COMPILED_MODULE = "OptimizedModule"
+#: The classes of torch.compile and of Fabric, whose first child is what they wrap.
+WRAPPERS = "OptimizedModule", "_FabricModule"
+#: What format 1 has before each name of a model that Fabric had wrapped.
+FABRIC_PREFIX = "_forward_module."
 #: The attribute by which transformers notes that a module has its hooks for hidden states. It is
 #: here because the Fisher needs it without transformers.
 HOOKS_INSTALLED = "_output_capturing_hooks_installed"

@@ -75,6 +75,11 @@ def proximal(
     return (gradients + scale * extra) / (one(stiffness) + stiffness)
 
 
+def damping(strength: X, learning_rate: X) -> tuple[X, ...]:
+    """The scalars of `proximal` for plain gradient descent."""
+    return 1.0, strength, learning_rate * strength, 0.0
+
+
 def adam(
     params: X, gradients: X, mean: X, square: X, shrink: X, w1: X, b2: X, w2: X, rate: X, eps: X
 ) -> X:
@@ -304,9 +309,12 @@ def separate_constant(estimate: X, weights: X, fisher: X, anchor: X) -> X:
 
 
 @_formula(2, "fisher", "held", into_own=True)
-def hold(fisher: X, held: X) -> X:
-    """Move a running Fisher into the held one. A second time changes nothing."""
-    return fisher - fisher, held + fisher
+def hold(fisher: X, held: X, decay: X, weight: X) -> X:
+    """Move a running Fisher into the held one. A second time changes nothing.
+
+    A weight that the running one has not used keeps all that is held for it.
+    """
+    return fisher - fisher, select(fisher == 0, held, decay * held + weight * fisher)
 
 
 @_formula(2, checks=True)

@@ -6,6 +6,11 @@ from gpu_ewc._ops import formulas
 from gpu_ewc._ops.formulas import Formula
 from gpu_ewc._ops.plan import Pass
 
+NO_FISHER = "holds a negative or non-finite value, which no Fisher can."
+NOT_FINITE = "holds NaN or infinity, but every value must be finite."
+OVERFLOWS = "would overflow with this task added. Scale the Fishers down, and λ up to match."
+ZERO = "The Fisher is zero everywhere, so it would protect nothing."
+
 
 def require(
     check: Formula, columns: list[Buffers], name: str, problem: str, backend: str | None
@@ -19,13 +24,8 @@ def require(
 
 
 def require_fisher(buffers: Buffers, name: str, backend: str | None) -> None:
-    problem = "holds a negative or non-finite value, which no Fisher can."
-    require(formulas.check_fisher, [buffers], name, problem, backend)
+    require(formulas.check_fisher, [buffers], name, NO_FISHER, backend)
 
 
 def require_finite(buffers: Buffers, name: str, backend: str | None) -> None:
-    problem = "holds NaN or infinity, but every value must be finite."
-    require(formulas.check_finite, [buffers], name, problem, backend)
-
-
-OVERFLOWS = "would overflow with this task added. Scale the Fishers down, and λ up to match."
+    require(formulas.check_finite, [buffers], name, NOT_FINITE, backend)

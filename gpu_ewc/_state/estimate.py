@@ -17,12 +17,14 @@ _EMPTY = "gradients holds no samples, but a Fisher needs at least one."
 _NOT_FINITE = "holds NaN, infinity or a value whose square overflows, but must be finite."
 
 
-def mean_square(gradients: Arrays, count: int | None, backend: str | None) -> tuple[Buffers, int]:
+def mean_square(
+    gradients: Arrays, count: int | None, batched: bool, backend: str | None
+) -> tuple[Buffers, int]:
     """Σ g² / max(count, 1) and the count, which defaults to the number of samples."""
     if library_of(gradients) or isinstance(gradients, Mapping):
         return _of_batch(Buffers.of(gradients, "gradients"), count, backend)
     if isinstance(gradients, Iterable) and not isinstance(gradients, str | bytes):
-        return _of_stream(gradients, count, backend)
+        return (_of_batches if batched else _of_stream)(gradients, count, backend)
     raise TypeError(
         "gradients must be an (N, ...) array, a dict of them, or a list or generator of samples, "
         f"not {type(gradients).__name__}."
@@ -49,6 +51,35 @@ def _of_batch(batch: Buffers, count: int | None, backend: str | None) -> tuple[B
         if failed:
             raise ValueError(f"{name} {_NOT_FINITE}")
     return Buffers(batch.structure, library, [total for total, _ in results], batch.placed), count
+
+
+def _of_batches(
+    batches: Iterable[Any], count: int | None, backend: str | None
+) -> tuple[Buffers, int]:
+    mean, seen = None, 0
+    for index, batch in enumerate(Buffers.of(x, "gradients[...]") for x in batches):
+        if all(layout.shape[:1] == (0,) for layout in batch.layouts):
+            continue
+        try:
+            recent, size = _of_batch(batch, None, backend)
+            if mean is None:
+                mean, backend = recent, backend if recent.placed else None
+                join = Pass(formulas.join_means, ["batch"], [mean, mean.wide_zeros()], backend)
+            else:
+                join([mean.structure.flatten(recent.unflatten(), "batch")], (size / (seen + size),))
+        except (TypeError, ValueError) as error:
+            raise type(error)(f"In batch {index} of the gradients: {error}") from None
+        seen += size
+    if mean is None:
+        raise ValueError(_EMPTY)
+    if count not in (None, seen):
+        _rescale(mean, seen / max(count or 0, 1), backend)
+    return mean, seen if count is None else count
+
+
+def _rescale(mean: Buffers, factor: float, backend: str | None) -> None:
+    if any(Pass(formulas.scale, (), [mean], backend)((), (factor,))):
+        values.require(formulas.check_finite, [mean], "gradients[...]", _NOT_FINITE, backend)
 
 
 class _Mean:
@@ -97,16 +128,12 @@ class _Mean:
 
     def result(self, count: int) -> Buffers:
         """The sum of the squares, divided by `count`."""
-        mean, checks = self._recent, self._checks
+        mean = self._recent
         if self._earlier:
             self._end_run()
             mean = self._earlier[0]
-        if self._earlier or count != self.count:
-            checks = Pass(formulas.scale, (), [mean], self._backend)((), (self.count / count,))
-        if any(checks):
-            values.require(
-                formulas.check_finite, [mean], "gradients[...]", _NOT_FINITE, self._backend
-            )
+        if self._earlier or count != self.count or any(self._checks):
+            _rescale(mean, self.count / count, self._backend)
         return mean
 
 

@@ -41,6 +41,8 @@ def conform(estimate: Buffers, weights: Buffers, name: str) -> Buffers:
     for key, have, want in zip(own.keys, fisher.layouts, weights.layouts):
         if have.shape != want.shape:
             problem = f"has shape {want.shape} but its Fisher has {have.shape}"
+            if have.shape[1:] == want.shape:
+                problem += ". If compute_fisher was given batches, pass it batched=True"
         elif strict and have.device != want.device:
             problem = f"is on {want.device} but its Fisher is on {have.device}"
         else:

@@ -5,7 +5,7 @@ The arrays change in place. So a change is checked first, and then made `complet
 
 from collections.abc import Callable, Mapping, Sequence
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from gpu_ewc import _settings
 from gpu_ewc._arrays.buffers import Buffers, holding
@@ -20,6 +20,27 @@ from gpu_ewc._state.quadratic import Quadratic
 SCHEMA = Schema(
     "StreamingEWC", {"fisher": Holds.FISHER, "anchor": Holds.VALUES, "held_fisher": Holds.FISHER}
 )
+
+
+class Saved(NamedTuple):
+    """The settings in such a checkpoint."""
+
+    ewc_lambda: float
+    fisher_alpha: float
+    n_updates: int
+    is_initialized: bool
+
+    def as_json(self) -> dict[str, Any]:
+        return self._asdict() | {"fisher_info": {"method": "moving average"}}
+
+    @classmethod
+    def checked(cls, settings: Mapping[str, Any]) -> "Saved":
+        return cls(
+            _settings.real("ewc_lambda", settings["ewc_lambda"]),
+            _settings.real("fisher_alpha", settings["fisher_alpha"], 1),
+            _settings.count("n_updates", settings["n_updates"]),
+            _settings.flag("is_initialized", settings["is_initialized"]),
+        )
 
 
 class Live:
@@ -58,6 +79,10 @@ class Live:
     @cached_property
     def step(self) -> Pass:
         return self._step_pass(None, False)
+
+    @cached_property
+    def damped_step(self) -> Pass:
+        return self._step_pass(None, True)
 
     def step_of(self, keys: tuple[Any, ...], proximal: bool) -> Pass:
         """The pass of a step over these keys alone."""
@@ -115,8 +140,10 @@ class Running:
         #: Rises whenever the anchor gets new values.
         self.epoch = 0
 
-    def anchoring(self, params: Buffers, fisher: Buffers) -> Callable[[], None]:
-        """The change that anchors at `params`. With a held Fisher, it moves `fisher` into that."""
+    def anchoring(
+        self, params: Buffers, fisher: Buffers, weights: tuple[float, float] = (1.0, 1.0)
+    ) -> Callable[[], None]:
+        """The change that anchors at `params`. A held Fisher becomes a weighted sum with `fisher`."""
         live, epoch, hold = self.live, self.epoch + 1, None
         after = live.replaced(anchor=widened(live.anchor, params.dtypes), anchored=True)
         if live.held:
@@ -129,7 +156,7 @@ class Running:
 
         def change() -> None:
             if hold:
-                hold(())
+                hold((), weights)
                 if fisher is not live.fisher:
                     live.fisher.fill(0.0)
             after.anchor.fill(params)
@@ -153,26 +180,15 @@ class Running:
 
     def export(self) -> Contents:
         live = self.live
-        settings = {
-            "ewc_lambda": self.strength,
-            "fisher_alpha": self.alpha,
-            "n_updates": self.n_updates,
-            "is_initialized": live.anchored,
-            "fisher_info": {"method": "moving average"},
-        }
+        settings = Saved(self.strength, self.alpha, self.n_updates, live.anchored).as_json()
         return settings, {"fisher": live.fisher, "anchor": live.anchor, "held_fisher": live.held}
 
     def restoring(
         self, settings: Mapping[str, Any], sections: Mapping[str, Section], into: Live
     ) -> tuple[Live, Callable[[], None]]:
         """The arrays that a checkpoint will be in, and the change that reads it."""
-        scalars = {
-            "strength": _settings.real("ewc_lambda", settings["ewc_lambda"]),
-            "alpha": _settings.real("fisher_alpha", settings["fisher_alpha"], 1),
-            "n_updates": _settings.count("n_updates", settings["n_updates"]),
-            "epoch": self.epoch + 1,
-        }
-        anchored = _settings.flag("is_initialized", settings["is_initialized"])
+        strength, alpha, count, anchored = Saved.checked(settings)
+        scalars = {"strength": strength, "alpha": alpha, "n_updates": count, "epoch": self.epoch + 1}
         fisher, anchor = (
             fitted(name, sections[name], into.fisher) for name in ("fisher", "anchor")
         )

@@ -1,18 +1,22 @@
-"""Reading the shards of a format 1 folder, without running any code from them.
+"""What format 1 has otherwise: the shards of a folder, and the names of Fabric's models.
 
-torch.distributed.checkpoint wrote them. Its index is a pickle, and each piece is a `torch.save`.
+torch.distributed.checkpoint wrote the shards. Its index is a pickle, and each piece is a
+`torch.save`. They are read without running any code from them.
 """
 
 import functools
 import io
 import pickle
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Container, Mapping, Sequence
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import torch
 
 from gpu_ewc._arrays.libraries import library_of
+from gpu_ewc._arrays.tree import Structure
+from gpu_ewc._checkpoint.schema import Section
+from gpu_ewc._compat.torch import FABRIC_PREFIX
 
 
 class Piece(NamedTuple):
@@ -75,3 +79,20 @@ def pieces(folder: Path) -> dict[tuple[str, str], list[Piece]]:
     except (pickle.UnpicklingError, AttributeError, EOFError, LookupError, TypeError) as error:
         raise ValueError(f"the index of its shards is damaged ({error!r}).") from None
     return found
+
+
+def without_fabric(sections: Mapping[str, Section], names: Container[str]) -> dict[str, Section]:
+    """In format 1, Fabric's wrapper and any of DDP inside it showed in the names."""
+
+    def plain(key: Any) -> Any:
+        if key in names or not str(key).startswith(FABRIC_PREFIX):
+            return key
+        key = key.removeprefix(FABRIC_PREFIX)
+        return key if key in names else key.removeprefix("module.")
+
+    def renamed(section: Section) -> Section:
+        keys = list(map(plain, section.structure.all_keys))
+        same = keys == section.structure.all_keys
+        return section if same else Section(Structure("dict", keys), section.arrays)
+
+    return {name: renamed(section) for name, section in sections.items()}

@@ -23,10 +23,10 @@ def is_packed(weight: Any) -> bool:
 
 
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DistributedDataParallel, DataParallel and torch.compile."""
+    """The model inside DDP, DataParallel, torch.compile and Fabric's wrapper."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    while is_a(model, "DistributedDataParallel", "DataParallel", compat.COMPILED_MODULE):
+    while is_a(model, "DistributedDataParallel", "DataParallel", *compat.WRAPPERS):
         model = next(model.children())
     return model
 

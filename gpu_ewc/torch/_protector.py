@@ -138,11 +138,14 @@ class Protector(abc.ABC):
     def end_step(self, optimizer: Optimizer) -> None:
         self.ledger.end_step(optimizer)
 
-    def require_parameters_in(self, optimizer: Optimizer) -> None:
+    def is_trained_by(self, optimizer: Optimizer) -> bool:
         def lacks(view: View) -> bool:
             return view.everything.isdisjoint(parameters_of(optimizer))
 
-        if lacks(self._view) and lacks(self.look()):
+        return not (lacks(self._view) and lacks(self.look()))
+
+    def require_parameters_in(self, optimizer: Optimizer) -> None:
+        if not self.is_trained_by(optimizer):
             raise ValueError(
                 "The optimizer holds none of the model's parameters, so nothing would be "
                 "protected. Engines that step on their own copies, such as DeepSpeed ZeRO, are "

@@ -1,6 +1,7 @@
 """The state behind `OnlineEWC`: the core's running Fisher and monitor, on a model."""
 
 import functools
+import warnings
 from collections.abc import Callable, Collection, Mapping, Sequence
 from typing import Any
 
@@ -15,12 +16,19 @@ from gpu_ewc._checkpoint.schema import Contents, Section, require_shapes
 from gpu_ewc._interrupts import completely
 from gpu_ewc._ops.checks import require_shape
 from gpu_ewc._state.running import Live, Running
-from gpu_ewc._state.watch import SCHEMA, Snapshot, Watch
+from gpu_ewc._state.watch import SCHEMA, Hooks, Snapshot, Watch
 from gpu_ewc.drift import DriftSignal
-from gpu_ewc.torch import _distributed, _model, _statistics, _tracking
+from gpu_ewc.torch import _distributed, _format1, _model, _statistics, _tracking
+from gpu_ewc.torch._input_layer import Probe
 from gpu_ewc.torch._protector import Protector
+from gpu_ewc.torch._step.guard import optimizers_of
 from gpu_ewc.torch._step.terms import Group, Job, Step, diagonal_jobs, padded, redamping
 from gpu_ewc.torch._tracking import Known, View
+
+_NOTHING_LEARNT = (
+    "The Fisher is all zeros, so the anchor protects nothing. OnlineEWC learns it from the steps "
+    "of an optimizer: call ewc.attach(optimizer) before training."
+)
 
 
 def _refuse_adapters_and_shards(view: View) -> None:
@@ -49,6 +57,10 @@ class StreamProtector(Protector):
         self.covered: dict[int, str] = {}
         self._weights: dict[str, nn.Parameter] = {}
         self._replicas: list[Any] | None = None
+        #: The name of the input layer's weight. The second training step looks for it.
+        self._input_layer: str | None = None
+        self._probe: Probe | None = None
+        self._probed = False
 
     @property
     def is_active(self) -> bool:
@@ -94,6 +106,7 @@ class StreamProtector(Protector):
         def change() -> None:
             self.running.live, self.monitor.snapshots = live, snapshots
             self.known, self._weights = known, weights
+            self._input_layer = self._input_layer and names.get(self._input_layer, self._input_layer)
             self.covered = {id(parameter): name for name, parameter in weights.items()}
 
         return change
@@ -169,6 +182,18 @@ class StreamProtector(Protector):
         self.known = Known.of(self._view, self.protected())
         self._hold(_statistics.from_section(statistics))
 
+    def _by_input(self) -> Tensor | None:
+        name = self._input_layer
+        return self.running.live.fisher.named(name).sum(0) if name in self.protected() else None
+
+    def _learning_rate(self) -> float:
+        groups = (group for optimizer in optimizers_of(self) for group in optimizer.param_groups)
+        return max((float(group.get("lr") or 0) for group in groups), default=0.0)
+
+    def _has_learnt(self) -> bool:
+        live = self.running.live
+        return any(x.any() for each in filter(None, (live.fisher, live.held)) for x in each.arrays)
+
     def update(self, value: Any) -> DriftSignal:
         weights = self.weights()
         if self._replicas is None:
@@ -176,10 +201,21 @@ class StreamProtector(Protector):
         for group in self._replicas:
             value = torch.tensor(float(value), device=next(iter(weights.values())).device)
             dist.all_reduce(value.div_(dist.get_world_size(group)), group=group)
-        return self.monitor.update(weights, value, self._captured, self._anchored)
+        hooks = Hooks(self._by_input, self._captured, self._anchored, self._learning_rate)
+        signal = self.monitor.update(weights, value, hooks)
+        steps = self.running.n_updates
+        if self._probe and steps != self._probe.step:
+            self._input_layer, self._probe = self._probe.end(), None
+        elif steps and not self._probed:
+            self._probe, self._probed = Probe(self.model, self.covered, steps), True
+        if signal is DriftSignal.DRIFT and not self._has_learnt():
+            warnings.warn(_NOTHING_LEARNT, stacklevel=3)
+        return signal
 
     def consolidate(self) -> None:
         params, statistics = self.weights(), self._captured()
+        if not self._has_learnt():
+            raise RuntimeError(_NOTHING_LEARNT)
         live = self.running.live
         anchor = self.running.anchoring(live.finite(params), live.fisher)
         completely(lambda: (anchor(), self._anchored(statistics)))  # type: ignore[func-returns-value]
@@ -190,7 +226,7 @@ class StreamProtector(Protector):
         self.weights()
         settings, sections = self.monitor.export()
         sections["statistics"] = _statistics.as_section(self.statistics.values())
-        return settings | self._model_settings(), sections
+        return settings | self._model_settings() | {"input_layer": self._input_layer}, sections
 
     def _room_for(self, fisher: Section, view: View) -> Live:
         """Our own arrays if a checkpoint fits them, and otherwise new ones in its shapes."""
@@ -207,15 +243,17 @@ class StreamProtector(Protector):
 
     def restore(self, settings: Mapping[str, Any], sections: Mapping[str, Section]) -> None:
         _refuse_adapters_and_shards(view := self.look())
+        sections = _format1.without_fabric(sections, view.parameters)
         read = self.monitor.restoring(settings, sections, self._room_for(sections["fisher"], view))
         known = Known.saved(settings, view, sections["fisher"].structure.places)
-        hold = self._saved_hold(settings)
+        hold, input_layer = self._saved_hold(settings), settings.get("input_layer")
         statistics = _statistics.saved(settings, sections, view)
 
         def change() -> None:
             read()
             self.known, self.hold_statistics, self._view, self._fitted = known, hold, view, False
-            self._strength = self.running.strength
+            self._strength, self._input_layer = self.running.strength, input_layer
+            self._probed = bool(input_layer)
             self._hold(statistics if self.is_active else {})
 
         completely(change)

@@ -14,8 +14,9 @@ from gpu_ewc import _settings
 from gpu_ewc._checkpoint.schema import Contents, Holds, Schema, Section, raw, require_shapes
 from gpu_ewc._compat import torch as compat
 from gpu_ewc._interrupts import completely
+from gpu_ewc._ops import values
 from gpu_ewc._state.tasks import SCHEMA, Saved
-from gpu_ewc.torch import _checkpoint, _distributed, _statistics, _tracking
+from gpu_ewc.torch import _checkpoint, _distributed, _format1, _statistics, _tracking
 from gpu_ewc.torch._budget import Budget, Goal, checkpoint
 from gpu_ewc.torch._budget.collecting import Collector
 from gpu_ewc.torch._curvature import Curvature, Recipe
@@ -148,7 +149,7 @@ class TaskProtector(Protector):
             new = self.kind.merged(old, estimate, view, self.recipe, ranks, given is None)
         names = new.protected()
         if not any(map(new.matters, sorted(names, key=lambda n: view.parameters[n].numel()))):
-            raise ValueError("The Fisher is zero everywhere, so it would protect nothing.")
+            raise ValueError(values.ZERO)
         statistics = _statistics.capture(view, lambda n: new.matters(n) if n in names else None)
         held = self.statistics.values()
         before = _State(
@@ -233,7 +234,7 @@ class TaskProtector(Protector):
 
     def own_parts(self, sections: Mapping[str, Section]) -> dict[str, Section]:
         """This rank's part of whole sections, provided that they fit the model."""
-        view = self.look()
+        sections = _format1.without_fabric(sections, (view := self.look()).parameters)
         if "anchor" in sections:
             shapes = {name: tuple(p.shape) for name, p in view.parameters.items()}
             require_shapes(sections["anchor"].shapes, shapes, grow=True)

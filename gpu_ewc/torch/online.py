@@ -14,10 +14,11 @@ from gpu_ewc.torch._stream import StreamProtector
 
 
 class OnlineEWC(OnModel[StreamProtector]):
-    """Streaming EWC on a model, whose anchor a drift detector moves.
+    """Streaming EWC on a model, whose anchor moves when the data changes.
 
     Attach it to the optimizer, and report each loss or error to `update`. The Fisher is a moving
-    average of the squared training gradients.
+    average of the squared training gradients. The anchor moves when the loss rises for good, or
+    when the inputs of the model's first linear layer change.
 
     Parameters
     ----------
@@ -85,6 +86,8 @@ class OnlineEWC(OnModel[StreamProtector]):
         ------
         TypeError, ValueError
             If `value` is not one finite number, or a protected parameter has shrunk or vanished.
+        ImportError
+            If the detector is the default one, and river is not installed.
         """
         if isinstance(value, Tensor):
             if value.numel() != 1:
@@ -97,6 +100,8 @@ class OnlineEWC(OnModel[StreamProtector]):
 
         Raises
         ------
+        RuntimeError
+            If the Fisher is all zeros, as it is before any step of an attached optimizer.
         ValueError
             If a weight is not finite, or the held Fisher would overflow.
         """

@@ -1,8 +1,8 @@
 """EWC in the Hugging Face Trainer."""
 
+import functools
 import os
 import shutil
-import warnings
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import Any
@@ -11,7 +11,8 @@ import torch
 from transformers import TrainerCallback
 
 from gpu_ewc._compat.transformers import current_run, record_runs
-from gpu_ewc.torch import EWC, Attachment, _checkpoint, _distributed, _model
+from gpu_ewc.torch import EWC, _checkpoint, _distributed
+from gpu_ewc.torch._callback import Protection
 from gpu_ewc.torch._distributed import Ranks
 from gpu_ewc.transformers.generation import generated_batches
 
@@ -80,67 +81,53 @@ class EWCCallback(TrainerCallback):
         length: int = 128,
         **options: Any,
     ) -> None:
-        if ewc is None:
-            EWC(torch.nn.Module(), **options)  # which checks them now
-        elif not isinstance(ewc, EWC):
-            raise TypeError(f"ewc must be a gpu_ewc.torch.EWC, not {type(ewc).__name__}.")
-        elif options or batches is not None or prompts is not None:
-            raise TypeError("EWCCallback takes either an EWC, or the options to make one.")
+        self._protection = Protection(ewc, options, batches is not None or prompts is not None)
         if batches is not None and prompts is not None:
             raise TypeError("Give either batches or prompts to generate from, not both.")
-        self.ewc: Any = ewc
-        self._options, self._batches = None if ewc else options, batches
-        self._prompts, self._samples, self._length = prompts, samples, length
+        self._batches, self._prompts = batches, prompts
+        self._samples, self._length = samples, length
         self._name = "ewc"  # of its files
-        self._attachment: Attachment | None = None
         self._saved: tuple[Path, Any] | None = None  # the copy to link to, and what it holds
+
+    @property
+    def ewc(self) -> Any:
+        """The `EWC`. One that the callback makes is None until training begins."""
+        return self._protection.ewc
 
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         run, optimizer = current_run(), kwargs["optimizer"]
-        trainer = run.trainer
+        trainer, self._saved = run.trainer, None
         if args.deepspeed:
             raise TypeError("DeepSpeed ZeRO is not supported. Use DDP or FSDP2.")
         _distributed.refuse_unsupported(trainer.model_wrapped, optimizer)
-        self._detach()
         callbacks = trainer.callback_handler.callbacks
         place = [each for each in callbacks if isinstance(each, EWCCallback)].index(self) + 1
         self._name = "ewc" if place == 1 else f"ewc{place}"
-        model = _model.unwrap(trainer.model)
-        if self._options is not None and not (self.ewc and self.ewc.model is model):
-            self.ewc = EWC(model, **self._options)
-        ewc = self.ewc
+        self._protection.begin(trainer.model)
         if state.global_step and (checkpoint := run.resumed_from):
             self._resume(checkpoint)
-        if self._options is not None and not ewc.is_active:
-            self._consolidate(trainer, args)
-        if not ewc.is_active:
-            warnings.warn("EWCCallback protects nothing yet: call ewc.consolidate.", stacklevel=1)
-        elif _distributed.replica_group(trainer.model_wrapped):
-            self._require_equal_replicas(_distributed.replica_group(trainer.model_wrapped))
-        if not ewc.internals.is_attached(optimizer):
-            self._attachment = ewc.attach(optimizer)
+        old_data = functools.partial(self._old_data, trainer, args)
+        seed = args.seed + args.process_index
+        self._protection.protect(trainer.model_wrapped, [optimizer], seed, old_data)
         # Loggers come before users' callbacks, and would not see the penalty.
         callbacks.insert(place, callbacks.pop(callbacks.index(self)))  # after the Trainer's flow
 
-    def _consolidate(self, trainer: Any, args: Any) -> None:
-        """Each rank has its own random stream for this, so that training's is left alone."""
-        generator = torch.Generator().manual_seed(args.seed + args.process_index)
-        if (batches := self._batches) is None:
-            prompts = self._prompts
-            if prompts and not isinstance(prompts, str) and len(prompts) >= args.world_size:
-                prompts = list(prompts)[args.process_index :: args.world_size]
-            batches = generated_batches(
-                self.ewc.model,
-                -(-self._samples // args.world_size),
-                self._length,
-                prompts=prompts,
-                tokenizer=trainer.processing_class,
-                generator=generator,
-            )
-            # Rows are generated many at a time, but a backward pass has to fit in memory.
-            batches = [part for batch in batches for part in _split(batch, args.train_batch_size)]
-        group = _distributed.replica_group(trainer.model_wrapped)
-        self.ewc.consolidate(batches, generator=generator, process_group=group)
+    def _old_data(self, trainer: Any, args: Any, generator: torch.Generator) -> Iterable[Any]:
+        if self._batches is not None:
+            return self._batches
+        prompts = self._prompts
+        if prompts and not isinstance(prompts, str) and len(prompts) >= args.world_size:
+            prompts = list(prompts)[args.process_index :: args.world_size]
+        batches = generated_batches(
+            self.ewc.model,
+            -(-self._samples // args.world_size),
+            self._length,
+            prompts=prompts,
+            tokenizer=trainer.processing_class,
+            generator=generator,
+        )
+        # Rows are generated many at a time, but a backward pass has to fit in memory.
+        return [part for batch in batches for part in _split(batch, args.train_batch_size)]
 
     def _paths(self, checkpoint: Path) -> list[Path]:
         """A checkpoint's state as a file and as a folder, and its mark for having none."""
@@ -152,33 +139,14 @@ class EWCCallback(TrainerCallback):
             return
         # A kill between the Trainer's save and ours leaves the state beside the checkpoint.
         places += [checkpoint.parent / f".{path.name}" for path in places]
-        if path := next(filter(Path.exists, places), None):
-            self.ewc.load(path)
-        elif self.ewc.is_active:
-            warnings.warn(
-                f"{checkpoint} holds no EWC state, so the current one stays.", stacklevel=1
-            )
-        else:
-            raise ValueError(f"{checkpoint} holds no EWC state. Consolidate or load one first.")
-
-    def _require_equal_replicas(self, group: Any) -> None:
-        sections = filter(None, map(self.ewc.internals.export()[1].get, ("fisher", "diagonals")))
-        own = [float(x.sum(dtype=_model.wide(x))) for each in sections for x in each.arrays]
-        ranks = Ranks([group], _distributed.compute_device(self.ewc.model))
-        first, *others = map(torch.tensor, ranks.gathered(own))
-        if any(x.shape != first.shape or not torch.allclose(x, first, 1e-3, 0) for x in others):
-            raise ValueError(
-                "The ranks hold different Fishers, so their weights would drift apart. Consolidate "
-                "with process_group=torch.distributed.group.WORLD, which averages over all ranks."
-            )
+        path = next(filter(Path.exists, places), None)
+        self._protection.resume(checkpoint, path and functools.partial(self.ewc.load, path))
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" in kwargs["logs"]:
-            penalty = kwargs["logs"].get("ewc_penalty", 0) + float(self.ewc.internals.value())
-            logs = {"ewc_penalty": penalty}
-            if budget := self.ewc.internals.budget:
-                logs |= {f"{self._name}_drift": x.drift for x in budget.history[-1:]}
-                logs[f"{self._name}_lambda"] = self.ewc.ewc_lambda
+            figures = self._protection.figures()
+            logs = {"ewc_penalty": kwargs["logs"].get("ewc_penalty", 0) + figures.pop("penalty")}
+            logs |= {f"{self._name}_{key}": value for key, value in figures.items()}
             kwargs["logs"].update(logs)
             state.log_history[-1].update(logs)
 
@@ -221,9 +189,5 @@ class EWCCallback(TrainerCallback):
     def on_train_end(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if self._saved and args.should_save:
             _remove(self._saved[0])
-        self._detach()
-
-    def _detach(self) -> None:
-        if self._attachment:
-            self._attachment.remove()
-        self._attachment = self._saved = None
+        self._protection.end()
+        self._saved = None
