@@ -178,7 +178,10 @@ def watch(quick, series, seed):
     values, change = SERIES[series](np.random.default_rng(1000 + seed))
     monitor, params = DriftMonitor(StreamingEWC(1, hold_fisher=True)), np.zeros(1)
     signals = (monitor.update(params, value) for value in values[: 100 if quick else None])
-    return {"change": change, "drifts": [i for i, x in enumerate(signals) if x is DriftSignal.DRIFT]}
+    return {
+        "change": change,
+        "drifts": [i for i, x in enumerate(signals) if x is DriftSignal.DRIFT],
+    }
 
 
 def main(path, device, quick):

@@ -40,9 +40,9 @@ def mlp(*widths):
 #: A model, the shape of a batch, and the batches in a Fisher.
 MODELS = {
     "MLP 784-100-100-10, batch 64": (mlp(100, 100), (64, 784), 16),
-    "MLP 784-2048-2048-10, batch 64": (mlp(2048, 2048), (64, 784), 2),
+    "MLP 784-2048-2048-10, batch 16": (mlp(2048, 2048), (16, 784), 2),
     "CNN, batch 64": (CNN(), (64, 28, 28, 1), 16),
-    "Transformer, 16 × 32 tokens": (Transformer(), (16, 32, 128), 8),
+    "Transformer, 16 × 32 tokens": (Transformer(), (16, 32, 128), 4),
     "toy": (mlp(4), (3, 2), 2),
 }
 
@@ -122,7 +122,9 @@ def fisher(name):
         return _for_comparing(ewc.diagonal_fisher(log_likelihood, params, batches))
 
     count = sum(len(y) for _, y in batches)
-    return Case("Fisher", f"{name}, {count} samples", {OURS: ours, VMAP: by_hand}, tolerance=1e-4)
+    return Case(
+        "Fisher", f"{name}, {count} samples", {OURS: ours, VMAP: by_hand}, tolerance=1e-4, rounds=5
+    )
 
 
 def cases(device, quick):

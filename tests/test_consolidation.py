@@ -302,7 +302,9 @@ def test_a_stream_of_batches(kit, rng, count):
     samples = {"w": rng.normal(size=(23, 4, 3)), "b": rng.normal(size=23)}
     parts = [slice(*x) for x in [(0, 0), (0, 8), (8, 16), (16, 17), (17, 17), (17, 23)]]
     ewc = ElasticWeightConsolidation(1.0, **kit.options)
-    ewc.compute_fisher(({k: kit(x[p]) for k, x in samples.items()} for p in parts), count, batched=True)
+    ewc.compute_fisher(
+        ({k: kit(x[p]) for k, x in samples.items()} for p in parts), count, batched=True
+    )
     for key, values in samples.items():
         np.testing.assert_allclose(read(ewc.fisher[key]), oracle.batch_fisher(values, count), 2e-6)
     assert ewc.fisher_info["samples"] == (count or 23)

@@ -111,7 +111,10 @@ def test_a_step_that_was_compiled_earlier_is_protected(tmp_path, sharded, dtype,
         specs = {"w": PartitionSpec("rows"), "b": PartitionSpec()}
         params = jax.device_put(params, {k: NamedSharding(mesh, x) for k, x in specs.items()})
     own = ewc.stream(4.0, 0.0, hold_fisher=True) if streams else ewc.protect(4.0)
-    tx, step = optax.chain(optax.clip(9), own, optax.sgd(0.125)), jax.jit(step, donate_argnums=(0, 1))
+    tx, step = (
+        optax.chain(optax.clip(9), own, optax.sgd(0.125)),
+        jax.jit(step, donate_argnums=(0, 1)),
+    )
     params, state = step(*step(params, tx.init(params)))
     before, layout = len(traces), jax.tree.map(lambda x: x.sharding, state)
     fisher = {"w": np.ones((8, 3)), "b": np.ones(3)}
@@ -122,8 +125,14 @@ def test_a_step_that_was_compiled_earlier_is_protected(tmp_path, sharded, dtype,
     for _ in range(12):
         params, state = step(params, state)
     close(params["w"], -0.25 - 1 / 4, 1e-2)
-    assert (len(traces), params["w"].dtype, state[1].fisher["w"].dtype) == (before, dtype, "float32")
-    assert len({str(x.index) for x in state[1].fisher["w"].addressable_shards}) == (4 if sharded else 1)
+    assert (len(traces), params["w"].dtype, state[1].fisher["w"].dtype) == (
+        before,
+        dtype,
+        "float32",
+    )
+    assert len({str(x.index) for x in state[1].fisher["w"].addressable_shards}) == (
+        4 if sharded else 1
+    )
 
 
 def test_float64_and_a_narrow_fisher():
@@ -262,7 +271,9 @@ def problem(rng):
     return params, rng.normal(size=(300, 4)), rng.integers(3, size=300)
 
 
-@pytest.mark.parametrize("ends", [[300], [1, 1, 7, 200, 300], [64, 128, 133, 300], range(2, 301, 2)])
+@pytest.mark.parametrize(
+    "ends", [[300], [1, 1, 7, 200, 300], [64, 128, 133, 300], range(2, 301, 2)]
+)
 @pytest.mark.parametrize("convert", [np.asarray, jnp.asarray, torch.tensor])
 def test_the_fisher_at_any_batch_sizes(problem, ends, convert):
     params, x, y = problem
@@ -298,12 +309,32 @@ def test_the_fisher_takes_few_samples_at_a_time(problem, monkeypatch, budget, mo
     assert most / 2 < max(sizes) <= most
 
 
+def test_layers_whose_gradients_are_and_are_not_outer_products(rng):
+    def function(p, x):
+        hidden = jnp.tanh(x[:, 0] @ p["square"].T) @ p["twice"] @ p["twice"]
+        grouped = jnp.einsum("ngi,goi->ngo", x + hidden[:, None], p["grouped"])
+        mixed = jnp.einsum("ngo,ogk->nk", jnp.tanh(grouped @ p["rows"]), p["mixed"])
+        return (mixed @ p["vector"].astype(jnp.float32)) ** 2
+
+    shapes = {"square": (3, 3), "twice": (3, 3), "grouped": (3, 3, 3), "rows": (3, 3)}
+    shapes |= {"mixed": (3, 3, 3), "vector": (3,), "unused": (3,)}
+    params = {name: jnp.asarray(rng.normal(size=shape) / 2) for name, shape in shapes.items()}
+    x = rng.normal(size=(8, 3, 3))
+    with jax.enable_x64():
+        gradients = jax.jacrev(function)(jax.tree.map(lambda p: p.astype(float), params), x)
+        expected = {name: oracle.batch_fisher(np.array(g)) for name, g in gradients.items()}
+    for sizes in [3, 6], [1], []:
+        jax.tree.map(close, ewc.diagonal_fisher(function, params, np.split(x, sizes)), expected)
+
+
 def test_a_batch_may_have_scalars_and_text(problem):
     def scaled(params, batch):
         return batch["scale"] * log_likelihood(params, batch[batch["part"]])
 
     params, x, y = problem
-    fisher = ewc.diagonal_fisher(scaled, params, [{"a": (x, y), "part": "a", "scale": np.float32(2)}])
+    fisher = ewc.diagonal_fisher(
+        scaled, params, [{"a": (x, y), "part": "a", "scale": np.float32(2)}]
+    )
     close(fisher["b"], 4 * softmax_fisher(*params.values(), x, y)["b"])
 
 
@@ -311,7 +342,11 @@ def test_a_batch_may_have_scalars_and_text(problem):
     ("function", "batches", "message"),
     [
         (lambda p, b: log_likelihood(p, b).mean(), lambda x, y: [(x, y)], r"returned shape \(\)"),
-        (lambda p, b: log_likelihood(p, (b[0] - b[0].mean(0), b[1])), lambda x, y: [(x, y)], "alone"),
+        (
+            lambda p, b: log_likelihood(p, (b[0] - b[0].mean(0), b[1])),
+            lambda x, y: [(x, y)],
+            "alone",
+        ),
         (log_likelihood, lambda x, y: (x, y), r"pass \[batch\]"),
         (log_likelihood, lambda x, y: [(x, y[:9])], r"lengths \[9, 300\]"),
         (log_likelihood, lambda x, y: [(x[:0], y[:0])], "no samples"),
@@ -339,7 +374,9 @@ class Library(NamedTuple):
 
 def with_linen(tx):
     model = linen.Dense(3)
-    box = [TrainState.create(apply_fn=None, params=model.init(jax.random.key(0), np.ones(4)), tx=tx)]
+    box = [
+        TrainState.create(apply_fn=None, params=model.init(jax.random.key(0), np.ones(4)), tx=tx)
+    ]
     step = jax.jit(lambda state, gradients: state.apply_gradients(grads=gradients))
 
     def put(state):

@@ -13,7 +13,9 @@ from torch import nn, optim
 from gpu_ewc.lightning import EWCCallback
 from gpu_ewc.torch import EWC, AdamW, OnlineEWC, diagonal_fisher, fisher_from_optimizer
 
-pytestmark = pytest.mark.filterwarnings("ignore::lightning.fabric.utilities.warnings.PossibleUserWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
+)
 SETTINGS = {
     "diagonal": {"ewc_lambda": 30.0},
     "kronecker": {"ewc_lambda": 30.0, "curvature": "kronecker"},

@@ -69,7 +69,9 @@ class Inputs(NamedTuple):
         running, _, reference, *regimes = self.rows
         regimes += [reference] if self.windows and not self.is_repeat else []
         blank = 0 * running
-        return Inputs(np.stack([blank if running_restarts else running, blank, blank, *regimes[-_REGIMES:]]))
+        return Inputs(
+            np.stack([blank if running_restarts else running, blank, blank, *regimes[-_REGIMES:]])
+        )
 
     def settings(self) -> dict[str, Any]:
         return {name: x for name, x in self._asdict().items() if name != "rows"}
@@ -77,6 +79,10 @@ class Inputs(NamedTuple):
     @classmethod
     def saved(cls, settings: Mapping[str, Any], rows: NDArray[Any]) -> "Inputs":
         if rows.ndim != 2 or len(rows) < 3:
-            raise ValueError(f"its inputs have shape {rows.shape}, but must have three rows or more.")
+            raise ValueError(
+                f"its inputs have shape {rows.shape}, but must have three rows or more."
+            )
         windows, changed = (_settings.count(x, settings[x]) for x in ("windows", "changed"))
-        return cls(rows, windows, tuple(map(float, settings["noise"])), changed, float(settings["loss"]))
+        return cls(
+            rows, windows, tuple(map(float, settings["noise"])), changed, float(settings["loss"])
+        )

@@ -188,7 +188,12 @@ class Running:
     ) -> tuple[Live, Callable[[], None]]:
         """The arrays that a checkpoint will be in, and the change that reads it."""
         strength, alpha, count, anchored = Saved.checked(settings)
-        scalars = {"strength": strength, "alpha": alpha, "n_updates": count, "epoch": self.epoch + 1}
+        scalars = {
+            "strength": strength,
+            "alpha": alpha,
+            "n_updates": count,
+            "epoch": self.epoch + 1,
+        }
         fisher, anchor = (
             fitted(name, sections[name], into.fisher) for name in ("fisher", "anchor")
         )

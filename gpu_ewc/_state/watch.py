@@ -110,10 +110,15 @@ class Watch:
         self.stream.live.checked(params := reusable(params))
         watch, inputs, weights = self.counters, self._inputs, None
         if watch.filled + 1 == self._window:
-            weights, inputs = self.stream.live.finite(params), self._inputs_now(hooks.by_input(), value)
+            weights, inputs = (
+                self.stream.live.finite(params),
+                self._inputs_now(hooks.by_input(), value),
+            )
         self.detector.update(value)
         self._values.append(value)
-        alarm = _PATIENCE * self._window if self.detector.drift_detected else max(0, watch.alarm - 1)
+        alarm = (
+            _PATIENCE * self._window if self.detector.drift_detected else max(0, watch.alarm - 1)
+        )
         watch = watch._replace(filled=watch.filled + 1, alarm=alarm)
         if weights:
             watch = self._judged(watch, hooks.learning_rate())

@@ -72,7 +72,9 @@ class _Converter:
         part = self.part
         strength, anchored = _number(part.ewc_lambda), bool(part.anchored)
         if isinstance(part, StreamState):
-            saved = running.Saved(strength, _number(part.fisher_alpha), int(part.n_updates), anchored)
+            saved = running.Saved(
+                strength, _number(part.fisher_alpha), int(part.n_updates), anchored
+            )
             return saved.as_json(), {x: _section(getattr(part, x)) for x in self.schema.sections}
         decay = 1.0 if part.decay is None else _number(part.decay)
         mode = "separate" if part.decay is None else "online" if decay else "replace"
@@ -81,7 +83,9 @@ class _Converter:
         constant = 0.0 if part.constant is None else _number(part.constant)
         settings = tasks.Saved(strength, rule, constant, {"method": "given"} if anchored else None)
         sections = {"fisher": part.fisher, "anchor": part.anchor, "new_fisher": None}
-        return settings.as_json(), {k: _section(x if anchored else None) for k, x in sections.items()}
+        return settings.as_json(), {
+            k: _section(x if anchored else None) for k, x in sections.items()
+        }
 
     def restore(self, settings: Mapping[str, Any], sections: Mapping[str, Section]) -> None:
         part = self.part

@@ -9,7 +9,7 @@ import jax.numpy as jnp
 import numpy as np
 
 from gpu_ewc import _settings
-from gpu_ewc.jax import _trees
+from gpu_ewc.jax import _squares, _trees
 from gpu_ewc.jax._trees import Tree
 
 _BYTES, _SAMPLES = 1 << 28, 128  # the most of per-sample gradients at a time
@@ -88,14 +88,9 @@ def _require_independence(call: _Call, weights: Any, rows: Any, others: Any) -> 
 @functools.partial(jax.jit, static_argnums=0, donate_argnums=1)
 def _with_squares(call: _Call, sums: Any, weights: Any, rows: Any, others: Any, count: Any) -> Any:
     """Of the `rows`, only the first `count` are samples. The others repeat one of those."""
-    gradients = jax.vmap(jax.grad(call.alone), (None, 0, None))(weights, rows, others)
-    counts = jnp.arange(len(rows[0])) < count
-
-    def added(total: Any, each: Any) -> Any:
-        squares = jnp.square(each.astype(total.dtype))
-        return total + (squares * jnp.expand_dims(counts, range(1, each.ndim))).sum(0)
-
-    return list(map(added, sums, gradients))
+    each = jax.vmap(jax.grad(call.alone), (None, 0, None))
+    is_sample = jnp.arange(len(rows[0])) < count
+    return _squares.with_squares(sums, lambda: each(weights, rows, others), is_sample)
 
 
 @functools.partial(jax.jit, donate_argnums=0)

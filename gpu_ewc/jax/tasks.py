@@ -32,7 +32,9 @@ def _anchored(part: StreamState, weights: list[Any]) -> StreamState:
     if part.held_fisher is None:
         return part
     columns = jax.tree.leaves(part.fisher), jax.tree.leaves(part.held_fisher)
-    fisher, held = (_trees.with_leaves(part.fisher, x) for x in _trees.run(formulas.hold, columns, 1, 1))
+    fisher, held = (
+        _trees.with_leaves(part.fisher, x) for x in _trees.run(formulas.hold, columns, 1, 1)
+    )
     return part._replace(fisher=fisher, held_fisher=held)
 
 

@@ -4,7 +4,7 @@ import functools
 from collections.abc import Mapping
 from typing import Any
 
-from torch import Tensor, nn, is_grad_enabled
+from torch import Tensor, is_grad_enabled, nn
 
 
 def _note(found: dict[str, None], name: str, module: nn.Module, args: tuple[Any, ...]) -> None:

@@ -106,7 +106,9 @@ class StreamProtector(Protector):
         def change() -> None:
             self.running.live, self.monitor.snapshots = live, snapshots
             self.known, self._weights = known, weights
-            self._input_layer = self._input_layer and names.get(self._input_layer, self._input_layer)
+            self._input_layer = self._input_layer and names.get(
+                self._input_layer, self._input_layer
+            )
             self.covered = {id(parameter): name for name, parameter in weights.items()}
 
         return change
