@@ -35,7 +35,7 @@ def permuted_mnist():
 
 
 def streams():
-    """For each stream, the runs with no EWC, with the best known boundaries and with the monitor."""
+    """Each stream's runs with no EWC, with the best known boundaries and with the monitor."""
     for (name,), runs in grouped(load("drift-cpu")["runs"], "stream").items():
         methods = {method: x for (method,), x in grouped(runs, "method").items()}
         none, monitor = methods.pop("none"), methods.pop("monitor")

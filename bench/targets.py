@@ -236,6 +236,21 @@ def _budget(cases):
         )
 
 
+def _jax(cases):
+    for (operation, name), case in cases.items():
+        (peer,) = case.keys() - {OURS}
+        title, bound = (
+            f"JAX {operation}, {name}: time against {peer}",
+            1.05 if "step" in operation else 1,
+        )
+        yield _row(
+            title.replace("against by hand", "against one by hand"),
+            _ratio(case, OURS, peer),
+            "≤",
+            bound,
+        )
+
+
 def rows():
     """Name, target, measured figure, and whether it is met."""
     yield from _core(timings("core-cpu"))
@@ -247,3 +262,4 @@ def rows():
     yield from _streams()
     yield from _kronecker(timings("kronecker-cpu"))
     yield from _budget(timings("measuring-cpu"))
+    yield from _jax(timings("jax-cpu"))

@@ -143,7 +143,7 @@ class Running:
     def anchoring(
         self, params: Buffers, fisher: Buffers, weights: tuple[float, float] = (1.0, 1.0)
     ) -> Callable[[], None]:
-        """The change that anchors at `params`. A held Fisher becomes a weighted sum with `fisher`."""
+        """The change that anchors at `params`. It holds a weighted sum of the two Fishers."""
         live, epoch, hold = self.live, self.epoch + 1, None
         after = live.replaced(anchor=widened(live.anchor, params.dtypes), anchored=True)
         if live.held:

@@ -72,7 +72,7 @@ def changed(state: Tree, change: Callable[[Any], Part]) -> Tree:
     def visit(node: Any) -> Any:
         if not _is_part(node):
             return node
-        return jax.tree.structure(node).unflatten(jax.tree.leaves(change(unboxed(node))))
+        return jax.tree.unflatten(jax.tree.structure(node), jax.tree.leaves(change(unboxed(node))))
 
     parts_of(state)
     return jax.tree.map(visit, state, is_leaf=_is_part)

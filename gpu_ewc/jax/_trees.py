@@ -1,4 +1,4 @@
-"""Pytrees matched by their leaves' paths, so that wrappers, masks and other leaves do not matter."""
+"""Pytrees matched by their leaves' paths, so that boxes, masks and other leaves do not matter."""
 
 from collections.abc import Hashable, Sequence
 from typing import Any
@@ -55,7 +55,7 @@ def matching(like: Tree, tree: Tree, what: str) -> list[Any]:
     """For each leaf of `like`, the array at the same place in `tree`."""
     given, found = by_path(tree), []
     for path, own in by_path(like).items():
-        if not is_float(leaf := given.get(path)):
+        if (leaf := given.get(path)) is None or not is_float(leaf):
             first = next((name(p) for p, x in given.items() if is_float(x)), "none")
             raise ValueError(
                 f"{what} has no floating-point array at {name(path)}, as the parameters that the "
@@ -63,8 +63,8 @@ def matching(like: Tree, tree: Tree, what: str) -> list[Any]:
             )
         if leaf.shape != own.shape:
             raise ValueError(
-                f"{what} has shape {leaf.shape} at {name(path)}, but the state has {own.shape}. For "
-                "a model that has grown, use load_state_dict(tx.init(params), state_dict(state))."
+                f"{what} has shape {leaf.shape} at {name(path)}, but the state has {own.shape}. "
+                "If the model has grown, use load_state_dict(tx.init(params), state_dict(state))."
             )
         found.append(leaf)
     return found
@@ -73,7 +73,7 @@ def matching(like: Tree, tree: Tree, what: str) -> list[Any]:
 def with_leaves(like: Tree, leaves: Sequence[Any]) -> Tree:
     """These arrays in the structure and the dtypes of `like`."""
     own, structure = jax.tree.flatten(like)
-    return structure.unflatten([new.astype(old.dtype) for new, old in zip(leaves, own)])
+    return jax.tree.unflatten(structure, [new.astype(old.dtype) for new, old in zip(leaves, own)])
 
 
 def replaced(tree: Tree, like: Tree, leaves: Sequence[Any]) -> Tree:

@@ -39,7 +39,8 @@ def _read(section: Section, like: Tree, grows: bool, rest: Any = np.zeros_like) 
     stored = section.structure.by_key(section.arrays)
     stored = {_trees.name(() if key is None else steps(key)): x for key, x in stored.items()}
     own = {_trees.name(path): x for path, x in _trees.by_path(like).items()}
-    require_shapes(*({name: x.shape for name, x in each.items()} for each in (stored, own)), grows)
+    there, here = ({name: x.shape for name, x in each.items()} for each in (stored, own))
+    require_shapes(there, here, grows)
     if section.structure.ties:
         raise ValueError("it has tied arrays, each of which would count twice in a pytree.")
     leaves = []

@@ -195,4 +195,4 @@ def diagonal_fisher(
     for path, is_finite in zip(_trees.by_path(like), np.asarray(finite)):
         if not is_finite:
             raise ValueError(f"A gradient of {_trees.name(path)}, or its square, is not finite.")
-    return jax.tree.structure(like).unflatten(means)
+    return jax.tree.unflatten(jax.tree.structure(like), means)

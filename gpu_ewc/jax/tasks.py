@@ -72,6 +72,7 @@ def _consolidate(params: Tree, fisher: Tree | None, part: Part) -> Part:
     if isinstance(part, StreamState) and fisher is not None:
         raise TypeError("stream has its own Fisher: call consolidate(state, params).")
     estimate = [] if fisher is None else _trees.matching(part.anchor, fisher, "fisher")
+    new: Part
     new, findings = _consolidated(part, _trees.matching(part.anchor, params, "params"), estimate)
     if _trees.is_traced(findings):  # Nothing can be raised, so the next step has to show it.
         spoilt = jnp.where(findings[:, :-1].any(), jnp.nan, new.ewc_lambda)

@@ -102,7 +102,8 @@ def protect(
         params = _trees.floats(params)
         # A copy, since the parameters and the state may both be donated.
         anchor = jax.tree.map(lambda x: jnp.array(x, _trees.wide(x) if separate else None), params)
-        merging = (None, _scalar(0)) if separate else (_scalar(rule.decay * rule.accumulates), None)
+        kept = None if separate else _scalar(rule.decay * rule.accumulates)
+        merging = kept, _scalar(0) if separate else None
         fisher = _zeros(params, rule.fisher_dtype)
         return TaskState(fisher, anchor, _scalar(strength), *merging, *_counters())
 

@@ -85,7 +85,7 @@ class Protection:
         """What there is to log: the penalty and, under a budget, the drift and λ."""
         figures = {"penalty": float(self.ewc.internals.value())}
         if budget := self.ewc.internals.budget:
-            figures |= {"drift": x.drift for x in budget.history[-1:]}
+            figures |= {"drift": budget.history[-1].drift} if budget.history else {}
             figures["lambda"] = self.ewc.ewc_lambda
         return figures
 

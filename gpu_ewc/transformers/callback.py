@@ -140,7 +140,7 @@ class EWCCallback(TrainerCallback):
         # A kill between the Trainer's save and ours leaves the state beside the checkpoint.
         places += [checkpoint.parent / f".{path.name}" for path in places]
         path = next(filter(Path.exists, places), None)
-        self._protection.resume(checkpoint, path and functools.partial(self.ewc.load, path))
+        self._protection.resume(checkpoint, (lambda: self.ewc.load(path)) if path else None)
 
     def on_log(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         if "loss" in kwargs["logs"]:
