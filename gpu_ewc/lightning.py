@@ -80,6 +80,9 @@ class EWCCallback(Callback):
         active = self.ewc and self.ewc.is_active
         return {"ewc": _on_host(self.ewc.state_dict()) if active else None}
 
+    def setup(self, *_: Any, **__: Any) -> None:
+        self._saved = None  # `validate` and `test` may have read a checkpoint too.
+
     def load_state_dict(self, state_dict: dict[str, Any]) -> None:
         self._saved = state_dict  # The model is not yet on its device.
 

@@ -160,12 +160,29 @@ def test_parts_for_some_of_the_parameters_and_a_new_strength():
 ONES = tree(np.ones(10))
 
 
+def test_injected_settings_and_a_line_search():
+    @optax.inject_hyperparams
+    def sgd(strength, rate):
+        return optax.chain(ewc.protect(strength, learning_rate=rate), optax.sgd(rate))
+
+    tx, zeros = sgd(optax.linear_schedule(0, 8, 2), 0.5), tree(np.zeros(10))
+    state = ewc.consolidate(tx.init(zeros), zeros, ONES)
+    for strength in 0, 4, 8:
+        updates, state = jax.jit(tx.update)(zeros, state, ONES)
+        close(flat(updates), -0.5 * strength / (1 + 0.5 * strength))
+        close(ewc.penalty(state, ONES), 5 * strength)
+    tx = optax.chain(ewc.protect(1.0), optax.lbfgs())
+    with pytest.raises(ValueError, match="line search"):
+        tx.update(ONES, tx.init(ONES), ONES, value=0.0, grad=ONES, value_fn=lambda _: 0.0)
+
+
 @pytest.mark.parametrize(
     ("params", "fisher", "error", "message"),
     [
         (ONES, None, TypeError, "needs this task's Fisher"),
         (ONES, tree(-np.eye(10)[7]), ValueError, "fisher, at z.0, holds a negative"),
         (ONES, tree(np.zeros(10)), ValueError, "zero everywhere"),
+        (ONES, {**ONES, "new": jnp.ones(1)}, ValueError, "fisher has new, but the state has not"),
         (ONES, tree(np.full(10, 3e38)), ValueError, "would overflow"),
         (tree(np.full(10, np.nan)), ONES, ValueError, "params, at a.b, holds NaN"),
         ({"params": ONES}, ONES, ValueError, "no floating-point array at a.b.*is params.a.b"),
@@ -325,6 +342,32 @@ def test_layers_whose_gradients_are_and_are_not_outer_products(rng):
         expected = {name: oracle.batch_fisher(np.array(g)) for name, g in gradients.items()}
     for sizes in [3, 6], [1], []:
         jax.tree.map(close, ewc.diagonal_fisher(function, params, np.split(x, sizes)), expected)
+
+
+@pytest.mark.parametrize("kind", [int, np.float32, np.atleast_1d, jnp.atleast_1d, "jit"])
+def test_what_the_function_closes_over_may_change_between_calls(kind):
+    def function(params, x):
+        return (factor() if kind == "jit" else factor) * (x @ params)
+
+    for value in 1, 2, 3:
+        factor = jax.jit(lambda c=jnp.full(1, value): c) if kind == "jit" else kind(value)  # noqa: B008
+        close(ewc.diagonal_fisher(function, jnp.zeros(2), [np.ones((3, 2))]), value**2)
+
+
+def test_labels_may_be_drawn_from_a_key_for_each_sample_but_not_from_one(problem):
+    def drawing(params, batch):
+        logits = batch[0] @ params["w"] + params["b"]
+        draw = jax.vmap(jax.random.categorical) if batch[1].ndim else jax.random.categorical
+        return log_likelihood(params, (batch[0], draw(batch[1], logits)))
+
+    (params, x, _), keys = problem, jax.random.split(jax.random.key(0), 300)
+    y = jax.vmap(jax.random.categorical)(keys, jnp.asarray(x @ params["w"] + params["b"]))
+    close(
+        ewc.diagonal_fisher(drawing, params, [(x, keys)])["b"],
+        softmax_fisher(*params.values(), x, y)["b"],
+    )
+    with pytest.raises(ValueError, match="from one key"):
+        ewc.diagonal_fisher(drawing, params, [(x, keys[0])])
 
 
 def test_a_batch_may_have_scalars_and_text(problem):

@@ -13,6 +13,8 @@ from torch import nn, optim
 from gpu_ewc.lightning import EWCCallback
 from gpu_ewc.torch import EWC, AdamW, OnlineEWC, diagonal_fisher, fisher_from_optimizer
 
+from .torch.training import shift
+
 pytestmark = pytest.mark.filterwarnings(
     "ignore::lightning.fabric.utilities.warnings.PossibleUserWarning"
 )
@@ -99,18 +101,30 @@ def test_a_resumed_fit_equals_an_unbroken_one(tmp_path, options, form):
     assert callback.ewc.ewc_lambda == ewc.ewc_lambda and callback.ewc.penalty() == ewc.penalty()
 
 
-@each_setting
+@pytest.mark.parametrize("options", [*SETTINGS.values(), {"ewc_lambda": 3, "mode": "separate"}])
 def test_a_fit_from_a_checkpoint_keeps_a_task_that_was_consolidated_since(tmp_path, options):
     model = Classifier()
     callback, path = EWCCallback(ewc := EWC(model, **options)), None
     with pytest.warns(UserWarning, match="protects nothing yet"):
         for index in range(3):
-            anchor = copy.deepcopy(dict(model.named_parameters()))
+            anchor = copy.deepcopy(ewc.anchor)
             trainer = fit(model, [callback], task(index), index + 1, path)
             if index:
                 torch.testing.assert_close(ewc.anchor, anchor)
             trainer.save_checkpoint(path := tmp_path / f"{index}.ckpt")
             ewc.consolidate(task(index))
+
+
+def test_a_checkpoint_that_was_only_validated_is_not_resumed(tmp_path):
+    model, ewc = protected(SETTINGS["diagonal"])
+    trainer = fit(model, [callback := EWCCallback(ewc)], task(1), 1)
+    trainer.save_checkpoint(path := tmp_path / "state.ckpt")
+    trainer.validate(model, torch.utils.data.DataLoader(task(1), None), path, verbose=False)
+    ewc.consolidate(task(1))
+    shift(model)
+    fisher = ewc.fisher
+    fit(model, [callback], task(2), 1)
+    torch.testing.assert_close(ewc.fisher, fisher)
 
 
 def test_a_checkpoint_without_the_state(tmp_path):

@@ -96,6 +96,8 @@ def is_flattened_by_fsdp1(parameter: Tensor) -> bool:
 # ---- Autograd
 
 LEAF_NODE = "AccumulateGrad"
+#: FSDP2's autograd function before each sharded module, which changes no value.
+FSDP_NODE = "RegisterPostBackwardFunction"
 _ARGUMENTS = (
     "dim",
     "dim0",

@@ -1,7 +1,7 @@
 """Whether the inputs have changed, which a gradual drift does without raising the loss.
 
 The Fisher of a layer that reads the inputs, summed over its outputs, says how much each input
-counts. Learning hardly changes these shares, and neither do wrong labels or the learning rate.
+counts. Wrong labels and the learning rate hardly change these shares.
 """
 
 import statistics
@@ -15,6 +15,7 @@ from gpu_ewc import _settings
 
 _REFERENCE = 4  # windows after an anchor, with which later ones are compared
 _FAR, _NOISE = 0.025, 4.0  # a change is this large, and this many times the noise
+_JUMP = 0.1  # from one window to the next
 _NEIGHBOURS = 8  # distances between neighbouring windows, whose median is the noise
 _REGIMES = 16  # earlier ones that are recognised when they return
 
@@ -32,7 +33,7 @@ class Inputs(NamedTuple):
     noise: tuple[float, ...] = ()
     #: For how many windows in a row the shares have been far from the reference.
     changed: int = 0
-    loss: float = 0.0  # when the reference was taken
+    loss: float = 0.0  # when the reference was begun
 
     def after(self, running: NDArray[Any], kept: float, loss: float) -> "Inputs":
         """The state at the end of a window, through which the running Fisher has `kept` so much."""
@@ -43,17 +44,18 @@ class Inputs(NamedTuple):
         if not added.sum() > 1e-4 * running.sum():  # What is left is rounding.
             return self._replace(rows=np.stack([running, *self.rows[1:]]), changed=0)
         noise = (*self.noise, _distance(added, previous))[-_NEIGHBOURS:] if self.windows else ()
-        if self.windows < _REFERENCE:
-            reference, far = reference + added / added.sum(), False
+        shares, windows, far = added / added.sum(), self.windows + 1, False
+        # Learning shifts the shares too, as the errors come to depend on other inputs. So they are
+        # compared only until the loss has halved, unless they have jumped by then.
+        jumped = self.changed or (windows > _REFERENCE and noise[-1] > _JUMP)
+        if not self.windows or (0 <= loss < self.loss / 2 and not jumped):
+            return Inputs(np.stack([running, added, shares, *regimes]), 1, noise, 0, loss)
+        if windows <= _REFERENCE:
+            reference = reference + shares
         else:
             far = _distance(added, reference) > max(_FAR, _NOISE * statistics.median(noise))
-            # As a model learns its data by heart, a few hard samples come to make up the Fisher.
-            if 0 <= loss < self.loss / 2 and not far:
-                reference = added / added.sum() + previous / previous.sum()
-            else:
-                loss = self.loss
         rows = np.stack([running, added, reference, *regimes])
-        return Inputs(rows, self.windows + 1, noise, self.changed + 1 if far else 0, loss)
+        return Inputs(rows, windows, noise, self.changed + 1 if far else 0, self.loss)
 
     @property
     def is_repeat(self) -> bool:

@@ -12,6 +12,7 @@ from gpu_ewc._ops.formulas import Formula
 
 Tree = Any
 Path = tuple[Hashable, ...]
+GROWN = "If the model has grown, use load_state_dict(tx.init(params), state_dict(state))."
 
 
 def is_float(leaf: Any) -> bool:
@@ -43,8 +44,8 @@ def _plain(path: Sequence[Any]) -> Path:
     return tuple(next((getattr(x, f) for f in fields if hasattr(x, f)), str(x)) for x in path)
 
 
-def by_path(tree: Tree) -> dict[Path, Any]:
-    return {_plain(path): leaf for path, leaf in jax.tree.leaves_with_path(tree)}
+def by_path(tree: Tree, is_leaf: Any = None) -> dict[Path, Any]:
+    return {_plain(path): leaf for path, leaf in jax.tree.leaves_with_path(tree, is_leaf)}
 
 
 def name(path: Path) -> str:
@@ -64,7 +65,7 @@ def matching(like: Tree, tree: Tree, what: str) -> list[Any]:
         if leaf.shape != own.shape:
             raise ValueError(
                 f"{what} has shape {leaf.shape} at {name(path)}, but the state has {own.shape}. "
-                "If the model has grown, use load_state_dict(tx.init(params), state_dict(state))."
+                + GROWN
             )
         found.append(leaf)
     return found

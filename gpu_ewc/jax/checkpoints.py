@@ -84,7 +84,7 @@ class _Converter:
         constant = 0.0 if part.constant is None else _number(part.constant)
         settings = tasks.Saved(strength, rule, constant, {"method": "given"} if anchored else None)
         sections = {"fisher": part.fisher, "anchor": part.anchor, "new_fisher": None}
-        return settings.as_json(), {
+        return settings.as_json() | {"n_updates": int(part.n_updates)}, {
             k: _section(x if anchored else None) for k, x in sections.items()
         }
 
@@ -122,8 +122,9 @@ def _restored_tasks(
     if "anchor" in sections:
         fisher = _read(sections["fisher"], part.fisher, True)
         anchor = _read(sections["anchor"], part.anchor, True, np.array)
+    count = _settings.count("n_updates", settings.get("n_updates", int(part.n_updates)))
     merging: Any = (None, constant) if separate else (rule.decay * rule.accumulates, None)
-    scalars: Any = strength, *merging, "anchor" in sections, part.n_updates
+    scalars: Any = strength, *merging, "anchor" in sections, count
     return TaskState(fisher, anchor, *scalars)
 
 

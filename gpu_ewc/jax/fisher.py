@@ -1,12 +1,14 @@
 """The diagonal Fisher from per-sample gradients, a few samples at a time."""
 
 import functools
-from collections.abc import Callable, Iterable, Iterator, Mapping
+import hashlib
+from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from typing import Any, NamedTuple
 
 import jax
 import jax.numpy as jnp
 import numpy as np
+from jax.extend import core
 
 from gpu_ewc import _settings
 from gpu_ewc.jax import _squares, _trees
@@ -50,6 +52,8 @@ class _Call(NamedTuple):
     function: Callable[[Tree, Tree], Any]
     params: _Frame
     batch: _Frame
+    #: What the function computes just now, so that `jit` notices when that has changed.
+    meaning: Hashable = None
 
     def together(self, weights: Any, rows: Any, others: Any) -> jax.Array:
         params, batch = self.params.filled(weights, others[0]), self.batch.filled(rows, others[1])
@@ -66,6 +70,50 @@ class _Call(NamedTuple):
         return self.together(weights, [x[None] for x in row], others)[0]
 
 
+class _Same:
+    """Equal for the very same array alone."""
+
+    def __init__(self, array: Any) -> None:
+        self.array = array
+
+    def __hash__(self) -> int:
+        return id(self.array)
+
+    def __eq__(self, other: object) -> bool:
+        return isinstance(other, _Same) and other.array is self.array
+
+
+def _constants(program: Any) -> Iterator[Hashable]:
+    """The arrays that a traced function closes over, which its text leaves out."""
+    arrays = list(getattr(program, "consts", ()))
+    for equation in program.eqns:
+        arrays += [x.val for x in equation.invars if isinstance(x, core.Literal) and x.aval.shape]
+        for inner in jax.tree.leaves(list(equation.params.values())):
+            if isinstance(inner, core.ClosedJaxpr | core.Jaxpr):
+                yield from _constants(inner)
+    for x in arrays:
+        yield (
+            _Same(x)
+            if isinstance(x, jax.Array)
+            else hashlib.sha256(np.asarray(x).tobytes()).digest()
+        )
+
+
+def _meaning(call: _Call, weights: Any, rows: Any, others: Any) -> Hashable:
+    """The function may close over anything, such as the task's head, so it is traced each time."""
+    first = [jax.ShapeDtypeStruct((min(len(x), _COMPARED), *x.shape[1:]), x.dtype) for x in rows]
+    program = jax.make_jaxpr(functools.partial(call.together))(weights, first, others)
+    has_keys = any(
+        x.dtype == "uint32" or jnp.issubdtype(x.dtype, jax.dtypes.prng_key) for x in rows
+    )
+    if "random_bits" in (text := str(program)) and not has_keys:
+        raise ValueError(
+            "log_likelihood draws at random from one key, which would give every sample the same "
+            "draw. Switch dropout off, and draw any labels when you build the batches."
+        )
+    return text, *_constants(program)
+
+
 @functools.partial(jax.jit, static_argnums=0)
 def _both_ways(call: _Call, weights: Any, rows: Any, others: Any) -> tuple[Any, Any]:
     together = call.together(weights, rows, others)
@@ -80,8 +128,8 @@ def _require_independence(call: _Call, weights: Any, rows: Any, others: Any) -> 
     ):
         raise ValueError(
             f"log_likelihood gives {together} for the first samples together, but {alone} for each "
-            "alone. A sample's value must not depend on the others, or on chance. Switch dropout "
-            "off, and let BatchNorm use its running statistics."
+            "alone. A sample's value must not depend on the others. Let BatchNorm use its running "
+            "statistics."
         )
 
 
@@ -179,9 +227,12 @@ def diagonal_fisher(
     like, (frame, weights, fixed) = _trees.floats(params), _split(params, _trees.is_float)
     weights, fixed = jax.device_put((weights, fixed))
     most = int(np.clip(_BYTES // max(1, sum(4 * x.size for x in weights)), 1, _SAMPLES))
-    earlier, recent, samples = None, None, 0
+    earlier, recent, samples, meanings = None, None, 0, dict[_Frame, Hashable]()
     for index, (batch, rows, shared, count) in enumerate(_pieces(batches, most, limit)):
         call, others = _Call(log_likelihood, frame, batch), (fixed, shared)
+        if batch not in meanings:
+            meanings[batch] = _meaning(call, weights, rows, others)
+        call = call._replace(meaning=meanings[batch])
         if not index:
             _require_independence(call, weights, rows, others)
         if index % _RUN == 0:

@@ -5,6 +5,7 @@ from typing import Any
 
 import jax
 import jax.numpy as jnp
+import optax
 
 from gpu_ewc._ops import formulas, values
 from gpu_ewc.jax import _states, _trees
@@ -71,6 +72,12 @@ def _consolidate(params: Tree, fisher: Tree | None, part: Part) -> Part:
         raise TypeError("protect needs this task's Fisher: consolidate(state, params, fisher).")
     if isinstance(part, StreamState) and fisher is not None:
         raise TypeError("stream has its own Fisher: call consolidate(state, params).")
+    known = _trees.by_path(part.anchor, lambda x: x is None or isinstance(x, optax.MaskedNode))
+    for path in _trees.by_path(fisher):
+        if not any(path[:length] in known for length in range(len(path) + 1)):
+            raise ValueError(
+                f"fisher has {_trees.name(path)}, but the state has not. {_trees.GROWN}"
+            )
     estimate = [] if fisher is None else _trees.matching(part.anchor, fisher, "fisher")
     new: Part
     new, findings = _consolidated(part, _trees.matching(part.anchor, params, "params"), estimate)

@@ -1,5 +1,6 @@
 """The two Optax transformations, which add the penalty's gradient in every step."""
 
+import math
 from collections.abc import Callable
 from typing import Any
 
@@ -34,8 +35,6 @@ def _step(
     plain: Formula, damped: Formula, rate: Rate, updates: Tree, state: Part, params: Tree
 ) -> tuple[Tree, list[list[Any]]]:
     """The gradients with the penalty's, and the formula's other results."""
-    if params is None:
-        raise ValueError("EWC needs the parameters: call tx.update(gradients, state, params).")
     like, strength = state.anchor, state.ewc_lambda * state.anchored
     columns = [_trees.matching(like, params, "params"), _trees.matching(like, updates, "gradients")]
     own, scalars = [state.fisher, like], tuple[Any, ...]([strength])
@@ -49,8 +48,31 @@ def _step(
     return _trees.replaced(updates, like, gradients), others
 
 
-def _checked_rate(rate: Rate) -> Rate:
-    return rate if rate is None or callable(rate) else _settings.real("learning_rate", rate)
+def _number(name: str, value: Any, high: float = math.inf) -> float:
+    """`optax.inject_hyperparams` passes traced values in every step, which cannot be checked."""
+    return 1.0 if _trees.is_traced(value) else _settings.real(name, value, high)
+
+
+def _transformation(
+    init: Callable[[Tree], Part], step: Callable[..., Any], rate: Rate, **settings: Any
+) -> optax.GradientTransformationExtraArgs:
+    """Those of the `settings` that are JAX arrays are injected, and replace the state's."""
+    if not (rate is None or callable(rate)):
+        _number("learning_rate", rate)
+    injected = {name: _scalar(x) for name, x in settings.items() if isinstance(x, jax.Array)}
+
+    def update(updates: Tree, state: Any, params: Tree = None, **extra: Any) -> tuple[Tree, Part]:
+        if params is None:
+            raise ValueError("EWC needs the parameters: call tx.update(gradients, state, params).")
+        if "value_fn" in extra:
+            raise ValueError(
+                "A line search would not see the penalty. Keep the state of ewc.protect outside "
+                "this optimizer, and add ewc.penalty(state, params) to the loss."
+            )
+        updates, state = step(updates, state._replace(**injected), params)
+        return updates, state._replace(n_updates=optax.safe_increment(state.n_updates))
+
+    return optax.GradientTransformationExtraArgs(init, update)
 
 
 def protect(
@@ -94,8 +116,8 @@ def protect(
     >>> [round(x, 3) + 0 for x in updates["w"].tolist()]
     [-0.1, 0.0]
     """
-    strength, rate = _settings.real("ewc_lambda", ewc_lambda), _checked_rate(learning_rate)
-    rule = Rule.checked(mode, decay, fisher_dtype)
+    strength = _number("ewc_lambda", ewc_lambda)
+    rule = Rule.checked(mode, _number("decay", decay, 1), fisher_dtype)
     separate = rule.mode == "separate"  # where θ* is a weighted mean, which 16 bits would round
 
     def init(params: Tree) -> TaskState:
@@ -107,12 +129,11 @@ def protect(
         fisher = _zeros(params, rule.fisher_dtype)
         return TaskState(fisher, anchor, _scalar(strength), *merging, *_counters())
 
-    def update(updates: Tree, state: TaskState, params: Tree = None) -> tuple[Tree, TaskState]:
-        step = formulas.add_gradient, formulas.add_proximal
-        updates, _ = _step(*step, rate, updates, state, params)
-        return updates, state._replace(n_updates=optax.safe_increment(state.n_updates))
+    def step(updates: Tree, state: TaskState, params: Tree) -> tuple[Tree, TaskState]:
+        rules = formulas.add_gradient, formulas.add_proximal
+        return _step(*rules, learning_rate, updates, state, params)[0], state
 
-    return optax.GradientTransformation(init, update)
+    return _transformation(init, step, learning_rate, ewc_lambda=ewc_lambda)
 
 
 def stream(
@@ -144,8 +165,7 @@ def stream(
     --------
     >>> tx = optax.chain(stream(1e3, hold_fisher=True), optax.adam(1e-3))
     """
-    strength, rate = _settings.real("ewc_lambda", ewc_lambda), _checked_rate(learning_rate)
-    alpha = _settings.real("fisher_alpha", fisher_alpha, 1)
+    strength, alpha = _number("ewc_lambda", ewc_lambda), _number("fisher_alpha", fisher_alpha, 1)
     holds = _settings.flag("hold_fisher", hold_fisher)
 
     def init(params: Tree) -> StreamState:
@@ -153,13 +173,12 @@ def stream(
         arrays = _zeros(params), jax.tree.map(jnp.array, params), _zeros(params) if holds else None
         return StreamState(*arrays, _scalar(strength), _scalar(alpha), *_counters())
 
-    def update(updates: Tree, state: StreamState, params: Tree = None) -> tuple[Tree, StreamState]:
-        step = formulas.streaming_step, formulas.streaming_proximal
-        step = (formulas.held_step, formulas.held_proximal) if holds else step
-        updates, (fisher,) = _step(*step, rate, updates, state, params)
-        return updates, state._replace(
-            fisher=_trees.with_leaves(state.fisher, fisher),
-            n_updates=optax.safe_increment(state.n_updates),
-        )
+    def step(updates: Tree, state: StreamState, params: Tree) -> tuple[Tree, StreamState]:
+        rules = formulas.streaming_step, formulas.streaming_proximal
+        rules = (formulas.held_step, formulas.held_proximal) if holds else rules
+        updates, (fisher,) = _step(*rules, learning_rate, updates, state, params)
+        return updates, state._replace(fisher=_trees.with_leaves(state.fisher, fisher))
 
-    return optax.GradientTransformation(init, update)
+    return _transformation(
+        init, step, learning_rate, ewc_lambda=ewc_lambda, fisher_alpha=fisher_alpha
+    )

@@ -37,8 +37,7 @@ class Protection:
     def resume(self, checkpoint: object, load: Callable[[], None] | None) -> None:
         """The weights are now those of a checkpoint. `load` takes on its state, if it has one."""
         ewc = self.ewc
-        # It was consolidated at these very weights, so the run goes on to the next task.
-        if ewc.is_active and ewc.ewc_lambda and not ewc.internals.value():
+        if ewc.internals.is_where_consolidated():  # The run goes on to the next task.
             return
         if load:
             load()
@@ -66,7 +65,9 @@ class Protection:
         elif group:
             self._require_equal_replicas(group)
         # Others may train other models, as in a GAN. If none trains this one, `attach` says so.
-        for optimizer in list(filter(ewc.internals.is_trained_by, optimizers)) or optimizers:
+        if len(optimizers) > 1:
+            optimizers = list(filter(ewc.internals.is_trained_by, optimizers)) or optimizers
+        for optimizer in optimizers:
             if not ewc.internals.is_attached(optimizer):
                 self._attachments.append(ewc.attach(optimizer))
 

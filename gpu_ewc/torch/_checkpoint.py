@@ -167,6 +167,38 @@ class _Pieces:
         return result
 
 
+class _Reshaped:
+    """A stored array in another shape. A read takes the whole rows that it touches."""
+
+    def __init__(self, stored: Stored, shape: tuple[int, ...]) -> None:
+        self._stored, self._shape = stored, shape
+
+    @classmethod
+    def of(cls, stored: Stored, shape: tuple[int, ...]) -> Stored:
+        return (
+            stored
+            if stored.shape == shape
+            else Stored(shape, stored.dtype, NUMPY, cls(stored, shape))
+        )
+
+    def __getitem__(self, box: Any) -> Any:
+        stored = self._stored
+        if not (stored.shape and self._shape):
+            return stored.read().reshape(self._shape)[box]
+        row, stored_row = math.prod(self._shape[1:]), math.prod(stored.shape[1:])
+        start, stop = box[0].start * row, box[0].stop * row
+        first, last = start // stored_row, -(-stop // stored_row)
+        rows = stored.source[slice(first, last), *(slice(0, n) for n in stored.shape[1:])]
+        values = stored.library.to_numpy(rows).reshape(-1)[start - first * stored_row :]
+        return values[: stop - start].reshape(-1, *self._shape[1:])[:, *box[1:]]
+
+
+def _joined(shape: tuple[int, ...], dtype: str, pieces: list[Piece]) -> Stored:
+    """Under ZeRO 3 the pieces are those of the flattened array."""
+    split = (math.prod(shape),) if pieces and len(pieces[0].shape) == 1 else shape
+    return _Reshaped.of(Stored(split, dtype, NUMPY, _Pieces(split, dtype, pieces)), shape)
+
+
 @contextlib.contextmanager
 def opened(path: Path, schema: Schema) -> Iterator[tuple[dict[str, Any], dict[str, Section]]]:
     """A folder's header, and whole sections of which any part can be read until the block ends."""
@@ -188,9 +220,9 @@ def opened(path: Path, schema: Schema) -> Iterator[tuple[dict[str, Any], dict[st
             raise ValueError(f"its shards are missing or damaged ({error}).") from None
         sections = {}
         for section, tensors in dict(header["tensors"]).items():
+            described = dict(tensors).items()
             arrays = [
-                Stored(tuple(shape), dtype, NUMPY, _Pieces(shape, dtype, pieces[section, name]))
-                for name, (shape, dtype) in dict(tensors).items()
+                _joined(tuple(x), dtype, pieces[section, name]) for name, (x, dtype) in described
             ]
             sections[section] = Section(Structure("dict", list(tensors)), arrays)
         yield header, sections
@@ -204,6 +236,8 @@ def part_of(section: Section, shardings: Mapping[str, Sharding]) -> Section:
             require_shapes({name: array.shape}, {name: tuple(shardings[name].shape)})
             box = shardings[name].box()
             shape, offsets = tuple(x.stop - x.start for x in box), tuple(x.start for x in box)
-            array = array._replace(shape=shape, offsets=offsets)
+            array = _Reshaped.of(array, tuple(shardings[name].stored))._replace(
+                shape=shape, offsets=offsets
+            )
         arrays.append(array)
     return Section(section.structure, arrays)

@@ -1,7 +1,9 @@
-"""Replicas (DDP) and shards (FSDP2). All communication is PyTorch's own."""
+"""Replicas (DDP, ZeRO 1 and 2) and shards (FSDP2, ZeRO 3). All communication is PyTorch's."""
 
 import contextlib
+import functools
 import gc
+import importlib
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
@@ -11,8 +13,9 @@ import torch
 import torch.distributed as dist
 from torch import Tensor, nn
 
+from gpu_ewc._compat import deepspeed
 from gpu_ewc._compat import torch as compat
-from gpu_ewc.torch._model import is_a
+from gpu_ewc.torch._model import is_a, is_engine
 
 _DTENSOR, _AVAILABLE = "torch.distributed.tensor", dist.is_available()
 
@@ -24,13 +27,17 @@ def is_running() -> bool:
 def refuse_unsupported(model: nn.Module, optimizer: Any = None) -> None:
     kinds, parameters = {type(x) for x in (*model.modules(), optimizer)}, list(model.parameters())
     names = " ".join(f"{base.__module__}.{base.__name__}" for k in kinds for base in k.__mro__)
-    if "DeepSpeed" in names or any(hasattr(p, "ds_id") for p in parameters):
-        raise TypeError("DeepSpeed ZeRO is not supported. Use DDP or FSDP2 (fully_shard).")
+    if any(map(deepspeed.is_offloaded, filter(deepspeed.is_partitioned, parameters))):
+        raise TypeError("ZeRO's offload_param is not supported. Its offload_optimizer is.")
     flattened = any(map(compat.is_flattened_by_fsdp1, parameters))
     if flattened or "FullyShardedDataParallel" in names:
         raise TypeError(
             "FSDP1 (FullyShardedDataParallel) is not supported. Use FSDP2 (fully_shard) or DDP."
         )
+
+
+def is_under_zero(model: nn.Module) -> bool:
+    return "deepspeed" in sys.modules and any(map(deepspeed.is_managed, model.parameters()))
 
 
 def sharded_modules(model: nn.Module) -> list[Any]:
@@ -61,9 +68,13 @@ nn.modules.module.register_module_module_registration_hook(_note_wrapper)
 
 
 def replica_group(model: nn.Module, search: bool = False) -> Any:
-    """The process group of the DDP wrapper in `model` or, with `search`, of one around it."""
+    """The process group of ZeRO, or of the DDP wrapper in `model` or, with `search`, around it."""
     if not is_running():
         return None
+    if is_under_zero(model):
+        return next(filter(None, map(deepspeed.replicas_of, model.parameters())), None)
+    if is_engine(model):
+        return model.data_parallel_group
     kind = nn.parallel.DistributedDataParallel
     wrappers: list[Any] = [module for module in model.modules() if isinstance(module, kind)]
     if search and not wrappers and not sharded_modules(model):
@@ -78,23 +89,41 @@ def replica_group(model: nn.Module, search: bool = False) -> Any:
     return wrappers[0].process_group if wrappers else None
 
 
+@functools.cache
+def _mesh(group: Any, device_type: str) -> Any:
+    importlib.import_module(_DTENSOR)
+    return dist.device_mesh.DeviceMesh.from_group(group or dist.group.WORLD, device_type)
+
+
 class Sharding(NamedTuple):
     """How one parameter is spread over the ranks."""
 
     mesh: Any
     placements: tuple[Any, ...]
     shape: torch.Size
+    #: Whether it is flattened before it is split, as under ZeRO 3.
+    flat: bool = False
 
     @classmethod
     def of(cls, tensor: Any) -> "Sharding | None":
         if _DTENSOR in sys.modules and isinstance(tensor, sys.modules[_DTENSOR].DTensor):
             return cls(tensor.device_mesh, tuple(tensor.placements), tensor.shape)
+        if deepspeed.is_partitioned(tensor):
+            group, shape = deepspeed.partitioning(tensor)
+            return cls(
+                _mesh(group, tensor.device.type), (sys.modules[_DTENSOR].Shard(0),), shape, True
+            )
         return None
 
+    @property
+    def stored(self) -> torch.Size:
+        """The shape that is split."""
+        return torch.Size([self.shape.numel()]) if self.flat else self.shape
+
     def _on_mesh(self, part: Tensor, placements: Any) -> Any:
-        stride = torch.empty(self.shape, device="meta").stride()
+        stride = torch.empty(self.stored, device="meta").stride()
         return sys.modules[_DTENSOR].DTensor.from_local(
-            part, self.mesh, placements, shape=self.shape, stride=stride
+            part, self.mesh, placements, shape=self.stored, stride=stride
         )
 
     def join(self, part: Tensor) -> Any:
@@ -103,16 +132,16 @@ class Sharding(NamedTuple):
 
     def part_of(self, whole: Tensor) -> Tensor:
         """This rank's part of a tensor that every rank holds, with no communication."""
-        return whole.detach()[self.box()]
+        return whole.detach().reshape(self.stored)[self.box()]
 
     def whole(self, part: Tensor) -> Tensor:
         """From each rank's part, the whole tensor, on the part's device."""
         joined = self._on_mesh(part.to(self.mesh.device_type), self.placements)
-        return local(joined.full_tensor()).to(part.device)
+        return local(joined.full_tensor()).to(part.device).view(self.shape)
 
     def box(self) -> tuple[slice, ...]:
         """Where this rank's part lies in the whole. The ranks split an axis as torch.chunk does."""
-        box = [range(length) for length in self.shape]
+        box = [range(length) for length in self.stored]
         for axis, placement in enumerate(self.placements):
             if type(placement) is sys.modules[_DTENSOR].Shard:
                 size = -(-len(box[placement.dim]) // self.mesh.size(axis))
@@ -133,7 +162,7 @@ class Sharding(NamedTuple):
 
     def part_of_sum(self, whole: Tensor, *, everywhere: bool) -> Tensor:
         """This rank's part of the sum over the shards' ranks, or over replicas' too."""
-        summed = self._on_mesh(whole, self._partial(everywhere))
+        summed = self._on_mesh(whole.reshape(self.stored), self._partial(everywhere))
         return local(summed.redistribute(self.mesh, self.placements)).to(whole.device)
 
     def total(self, values: Tensor) -> Tensor:
@@ -146,16 +175,29 @@ class Sharding(NamedTuple):
 
 
 def local(tensor: Any) -> Tensor:
-    """This rank's part of a DTensor, or any other tensor itself."""
+    """This rank's part of a DTensor or of ZeRO 3's parameter, or any other tensor itself."""
+    if deepspeed.is_partitioned(tensor):
+        (group, shape), part = deepspeed.partitioning(tensor), deepspeed.partition(tensor)
+        return part[: max(0, shape.numel() - len(part) * dist.get_rank(group))]
     if type(tensor) in (Tensor, nn.Parameter) or not is_a(tensor, "DTensor"):
         return tensor  # type: ignore[no-any-return]
     part = tensor.to_local()
     return part.wait() if hasattr(part, "wait") else part  # type: ignore[no-any-return]
 
 
-def whole(tensor: Tensor) -> Tensor:
-    """All ranks' parts of a DTensor together, or any other tensor itself, outside autograd."""
-    sharding, part = Sharding.of(tensor), local(tensor.detach())
+def own_values(tensor: Tensor) -> Tensor:
+    """`local`, outside autograd."""
+    return local(tensor if deepspeed.is_partitioned(tensor) else tensor.detach())
+
+
+def shape_of(tensor: Tensor) -> torch.Size:
+    """That of the whole."""
+    return deepspeed.partitioning(tensor)[1] if deepspeed.is_partitioned(tensor) else tensor.shape
+
+
+def whole(tensor: Tensor, part: Tensor | None = None) -> Tensor:
+    """All ranks' parts together, outside autograd: the tensor's own, or those split as it is."""
+    sharding, part = Sharding.of(tensor), own_values(tensor) if part is None else part
     return sharding.whole(part) if sharding else part
 
 
@@ -196,7 +238,7 @@ def totals(values: Mapping[str, Tensor], shardings: Mapping[str, Sharding]) -> d
 def compute_device(model: nn.Module) -> torch.device:
     """Where the model runs. FSDP2 may keep its parameters on the host meanwhile."""
     first: Any = next(model.parameters())
-    if Sharding.of(first) and first.device.type != first.device_mesh.device_type:
+    if is_a(first, "DTensor") and first.device.type != first.device_mesh.device_type:
         return torch.empty(0, device=first.device_mesh.device_type).device
     return first.device  # type: ignore[no-any-return]
 

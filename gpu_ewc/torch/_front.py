@@ -41,7 +41,8 @@ class OnModel(WithStrength[State]):
         ----------
         optimizer : torch.optim.Optimizer
             Or Accelerate's or Fabric's wrapper around one. An optimizer that it holds on the
-            same `param_groups`, as SAM does, is attached too.
+            same `param_groups`, as SAM does, is attached too. Under DeepSpeed pass the engine,
+            whose clipping then comes after the penalty.
         proximal : bool, optional
             Whether SGD gets (g + λF(θ − θ*)) / (1 + lr·λF), which has the same minimum and is
             stable for every λ. It does by default.
@@ -54,7 +55,7 @@ class OnModel(WithStrength[State]):
         Raises
         ------
         TypeError
-            If the optimizer is `SparseAdam` or DeepSpeed's.
+            If the optimizer is `SparseAdam`, or the engine has a feature that is not supported.
         ValueError
             If it holds none of the model's parameters, or is not SGD and `proximal` is True.
         RuntimeError
@@ -74,7 +75,7 @@ class OnModel(WithStrength[State]):
         ValueError
             If a protected parameter has shrunk, vanished or been untied.
         RuntimeError
-            If a gradient may or may not hold the penalty's already.
+            If a gradient may or may not hold the penalty's already, or DeepSpeed trains the model.
         """
         if torch.compiler.is_compiling():
             torch.compiler.disable(self.internals.add_gradient)()

@@ -8,7 +8,7 @@ from torch import Tensor, nn
 
 from gpu_ewc._compat.peft import Adapter
 from gpu_ewc.torch import _model
-from gpu_ewc.torch._distributed import Sharding, local, own_part, whole
+from gpu_ewc.torch._distributed import Sharding, local, own_part, shape_of, whole
 
 
 class Adapted(NamedTuple):
@@ -37,7 +37,7 @@ class Adapted(NamedTuple):
     def like(self, parameter: Tensor, matrix: Tensor) -> Tensor:
         """The inverse of `matrix`: this rank's part, in the parameter's shape."""
         return own_part(
-            parameter, (matrix.T if self.transposed else matrix).reshape(parameter.shape)
+            parameter, (matrix.T if self.transposed else matrix).reshape(shape_of(parameter))
         )
 
     def _rows(self) -> slice:

@@ -22,11 +22,17 @@ def is_packed(weight: Any) -> bool:
     return type(weight) is not nn.Parameter and is_a(weight, "Params4bit", "Int8Params")
 
 
+def is_engine(value: Any) -> bool:
+    return is_a(value, "DeepSpeedEngine")
+
+
 def unwrap(model: nn.Module) -> nn.Module:
-    """The model inside DDP, DataParallel, torch.compile and Fabric's wrapper."""
+    """The model inside the wrappers of DDP, DataParallel, DeepSpeed, torch.compile and Fabric."""
     if not isinstance(model, nn.Module):
         raise TypeError(f"model must be a torch.nn.Module, not {type(model).__name__}.")
-    while is_a(model, "DistributedDataParallel", "DataParallel", *compat.WRAPPERS):
+    while is_a(
+        model, "DistributedDataParallel", "DataParallel", "DeepSpeedEngine", *compat.WRAPPERS
+    ):
         model = next(model.children())
     return model
 

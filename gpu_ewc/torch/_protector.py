@@ -15,6 +15,7 @@ from gpu_ewc._interrupts import completely
 from gpu_ewc.torch import _distributed, _model, _tracking
 from gpu_ewc.torch._statistics import Statistics
 from gpu_ewc.torch._step import apply
+from gpu_ewc.torch._step.engine import EngineGuard, require_supported
 from gpu_ewc.torch._step.guard import (
     Attachment,
     Guard,
@@ -148,16 +149,21 @@ class Protector(abc.ABC):
         if not self.is_trained_by(optimizer):
             raise ValueError(
                 "The optimizer holds none of the model's parameters, so nothing would be "
-                "protected. Engines that step on their own copies, such as DeepSpeed ZeRO, are "
-                "not supported."
+                "protected. Under DeepSpeed, call ewc.attach(engine) in its place."
             )
 
     def is_attached(self, optimizer: Any) -> bool:
-        return innermost(optimizer) in optimizers_of(self)
+        inner = optimizer.basic_optimizer if _model.is_engine(optimizer) else innermost(optimizer)
+        return inner in optimizers_of(self)
 
     def attach(self, optimizer: Any, proximal: bool | None, fused: bool = False) -> Attachment:
         _distributed.refuse_unsupported(self.wrapper, optimizer)
-        optimizer = innermost(optimizer)
+        engine = optimizer if _model.is_engine(optimizer) else None
+        if engine:
+            require_supported(engine)
+        elif _distributed.is_under_zero(self.model):
+            raise TypeError("DeepSpeed trains this model, so call ewc.attach(engine).")
+        optimizer = engine.basic_optimizer if engine else innermost(optimizer)
         if not isinstance(optimizer, Optimizer):
             raise TypeError(f"optimizer must be a torch Optimizer, not {type(optimizer).__name__}.")
         if isinstance(optimizer, torch.optim.SparseAdam):
@@ -166,6 +172,10 @@ class Protector(abc.ABC):
             proximal = _settings.flag("proximal", proximal)
         if proximal and not isinstance(optimizer, torch.optim.SGD):
             raise ValueError(f"proximal=True needs SGD, not {type(optimizer).__name__}.")
+        if engine:
+            return self._attach_engine(
+                engine, proximal is not False and isinstance(optimizer, torch.optim.SGD)
+            )
         self.require_parameters_in(optimizer)
         guard, *inner = map(Guard.on, with_inner_ones(optimizer))
         existing = guard.link_of(self)
@@ -184,6 +194,21 @@ class Protector(abc.ABC):
             self.watch(optimizers_of(self))
             self.ledger.trust(map(id, parameters_of(optimizer)))
         return Attachment(links)
+
+    def _attach_engine(self, engine: Any, damps: bool) -> Attachment:
+        if self.learns:
+            raise TypeError("OnlineEWC does not support DeepSpeed. Use EWC.")
+        if self.look().everything.isdisjoint(engine.parameters()):
+            raise ValueError("The engine has none of the model's parameters.")
+        guard = EngineGuard.on(engine)
+        if self.is_attached(engine):
+            raise RuntimeError("This engine is attached already. Call remove() on its handle.")
+        if any(link.proximal or damps for link in guard.links):
+            raise ValueError("Several penalties on an engine with SGD need proximal=False.")
+        self.wrapper = engine
+        self.terms()
+        guard.links.append(link := Link(self, damps))
+        return Attachment([(guard, link)])
 
     def _links_beside(self, guard: Guard) -> list[Link]:
         """Those of an optimizer's links that stay when this penalty joins them."""
@@ -214,8 +239,13 @@ class Protector(abc.ABC):
         groups = (g for optimizer in optimizers_of(self) for g in groups_of(optimizer, False))
         return {id(p): group.sign for group in groups for p in group.params}
 
-    def before_addition(self) -> None:  # noqa: B027
+    def before_addition(self) -> None:
         """The penalty's gradient is about to be added outside a step. This may refuse."""
+        if _model.is_engine(self.wrapper) or _distributed.is_under_zero(self.model):
+            raise RuntimeError(
+                "DeepSpeed keeps the gradients to itself, so the penalty can enter neither through "
+                "add_gradient() nor through the loss. Call ewc.attach(engine), and nothing else."
+            )
 
     def add_gradient(self) -> None:
         self.before_addition()

@@ -13,6 +13,7 @@ from gpu_ewc._arrays.buffers import Buffers
 from gpu_ewc._arrays.libraries import wide
 from gpu_ewc._arrays.tree import label
 from gpu_ewc._checkpoint.schema import Contents, Section, require_shapes
+from gpu_ewc._compat import deepspeed
 from gpu_ewc._interrupts import completely
 from gpu_ewc._ops.checks import require_shape
 from gpu_ewc._state.running import Live, Running
@@ -32,8 +33,10 @@ _NOTHING_LEARNT = (
 
 
 def _refuse_adapters_and_shards(view: View) -> None:
-    if view.shardings or view.adapted:
-        raise TypeError("OnlineEWC supports neither FSDP2 nor LoRA. Use EWC for those.")
+    if view.shardings or view.adapted or any(map(deepspeed.is_managed, view.everything)):
+        raise TypeError(
+            "OnlineEWC supports neither FSDP2 nor LoRA, nor DeepSpeed. Use EWC for those."
+        )
 
 
 class StreamProtector(Protector):

@@ -1,6 +1,7 @@
 """The state behind `EWC`: one curvature, which each finished task replaces."""
 
 import json
+import math
 import warnings
 import weakref
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -75,6 +76,7 @@ class TaskProtector(Protector):
         kind.require(self._view)
         self.curvature: Curvature | None = None
         self.info: dict[str, Any] | None = None
+        self._resting = 0.0  # the curvature's value just after the latest `consolidate`
         self._unprotected: list[str] | None = None  # that have not been named yet
 
     @property
@@ -147,8 +149,14 @@ class TaskProtector(Protector):
         old, ranks = self.curvature if accumulates else None, Ranks.sharding(self.model)
         with torch.no_grad(), compat.no_autocast():
             new = self.kind.merged(old, estimate, view, self.recipe, ranks, given is None)
+            resting = float(new.value()) if self.recipe.rule.mode == "separate" else 0.0
         names = new.protected()
-        if not any(map(new.matters, sorted(names, key=lambda n: view.parameters[n].numel()))):
+        if not any(
+            map(
+                new.matters,
+                sorted(names, key=lambda n: math.prod(view.shape_of(view.parameters[n]))),
+            )
+        ):
             raise ValueError(values.ZERO)
         statistics = _statistics.capture(view, lambda n: new.matters(n) if n in names else None)
         held = self.statistics.values()
@@ -165,6 +173,14 @@ class TaskProtector(Protector):
         except BaseException:  # Whoever is interrupted will try again, and must not add it twice.
             completely(lambda: self._install(before))
             raise
+        self._resting = resting
+
+    def is_where_consolidated(self) -> bool:
+        """Whether the weights are those of the latest task's end."""
+        if (curvature := self.terms()) is None:
+            return False
+        with torch.no_grad(), compat.no_autocast():
+            return math.isclose(float(curvature.value()), self._resting, rel_tol=1e-6)
 
     def begin_step(self, optimizer: Optimizer, shared: bool) -> None:
         if self.budget and self.goal:
@@ -178,6 +194,7 @@ class TaskProtector(Protector):
             self._strength = self.budget.steering.strength
 
     def before_addition(self) -> None:
+        super().before_addition()
         if self.budget and not optimizers_of(self):
             raise RuntimeError(
                 "A budget is held by measuring after steps, so call ewc.attach(optimizer) as well. "
@@ -236,7 +253,7 @@ class TaskProtector(Protector):
         """This rank's part of whole sections, provided that they fit the model."""
         sections = _format1.without_fabric(sections, (view := self.look()).parameters)
         if "anchor" in sections:
-            shapes = {name: tuple(p.shape) for name, p in view.parameters.items()}
+            shapes = {name: view.shape_of(p) for name, p in view.parameters.items()}
             require_shapes(sections["anchor"].shapes, shapes, grow=True)
         return {name: _checkpoint.part_of(x, view.shardings) for name, x in sections.items()}
 

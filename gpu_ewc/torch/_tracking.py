@@ -7,12 +7,17 @@ from typing import Any, NamedTuple
 from torch import Tensor, nn
 
 from gpu_ewc._arrays.tree import some
-from gpu_ewc._compat import peft
+from gpu_ewc._compat import deepspeed, peft
 from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch import _distributed, _model, _quantised
 from gpu_ewc.torch._lora import Adapted
 
 STATISTICS = "running_mean", "running_var"
+
+
+def _layout(parameter: Tensor) -> Any:
+    """Under ZeRO 3 a parameter's own shape comes and goes, and says nothing."""
+    return None if deepspeed.is_partitioned(parameter) else parameter.shape
 
 
 class Slot(NamedTuple):
@@ -89,9 +94,10 @@ class View:
 
     def _read_signature(self) -> list[Any]:
         found: list[Any] = list(map(peft.switches, self._switched))
+        shape: Any = _layout if _distributed.is_running() else Tensor.size
         for parameters, children in map(compat.members, self._modules):
             for key, p in parameters.items():
-                found.append(key if p is None else (key, id(p), p.shape, p.dtype, p.device))
+                found.append(key if p is None else (key, id(p), shape(p), p.dtype, p.device))
             if children:
                 found += children.items()
         return found
@@ -121,7 +127,11 @@ class View:
     def shape_of(self, parameter: Tensor) -> tuple[int, ...]:
         """A packed weight's is the one that it stands for."""
         layer = self.packed_layer(parameter)
-        return (layer.out_features, layer.in_features) if layer else tuple(parameter.shape)
+        return (
+            (layer.out_features, layer.in_features)
+            if layer
+            else tuple(_distributed.shape_of(parameter))
+        )
 
 
 class Known(NamedTuple):

@@ -30,8 +30,8 @@ class EWC(OnModel[TaskProtector]):
     """Protects what a model has learnt, with the penalty λ/2 · Σ F (θ − θ*)².
 
     It follows the model, so a layer that is replaced, grown or moved stays protected.
-    On a peft model the merged weights are what is penalised. Under DDP and FSDP2 every rank must
-    make the same calls.
+    On a peft model the merged weights are what is penalised. Under DDP, FSDP2 and DeepSpeed every
+    rank must make the same calls.
 
     Parameters
     ----------
@@ -261,7 +261,10 @@ class EWC(OnModel[TaskProtector]):
         return _backends.summary(state.recipe.backend, arrays.library, arrays.layouts)
 
     def _state_dict(self) -> dict[str, Any]:
-        state, shardings = super()._state_dict(), self.internals.shardings()
+        shardings = self.internals.shardings()
+        if any(each.flat for each in shardings.values()):
+            raise TypeError("Under ZeRO 3 there is no state dict. Use save(path) and load(path).")
+        state = super()._state_dict()
         for section in filter(state.get, self.internals.schema.sections):
             state[section] = joined(state[section], shardings)
         return state

@@ -41,7 +41,7 @@ class EWCCallback(TrainerCallback):
     """Protects a Trainer's steps, logs what it does and keeps the EWC state in its checkpoints.
 
     It logs `ewc_penalty` and, under a budget, `ewc_drift` and `ewc_lambda`. The penalty's gradient
-    is added after clipping. While the state is unchanged, each checkpoint gets a hard link to one
+    is added after clipping, except under DeepSpeed. While the state is unchanged, each checkpoint gets a hard link to one
     copy of it. Several callbacks keep their states apart, by their order. The methods are the
     Trainer's events.
 
@@ -62,7 +62,7 @@ class EWCCallback(TrainerCallback):
     ------
     TypeError
         If `ewc` is no `EWC` or comes with options, or if `EWC` refuses them. When training begins,
-        if the engine is DeepSpeed or FSDP1, or the model has to generate and is no causal one.
+        if the engine is not supported, or the model has to generate and is no causal one.
     ValueError
         When training begins, if the ranks' Fishers differ or there is no state to resume with.
 
@@ -97,8 +97,8 @@ class EWCCallback(TrainerCallback):
     def on_train_begin(self, args: Any, state: Any, control: Any, **kwargs: Any) -> None:
         run, optimizer = current_run(), kwargs["optimizer"]
         trainer, self._saved = run.trainer, None
-        if args.deepspeed:
-            raise TypeError("DeepSpeed ZeRO is not supported. Use DDP or FSDP2.")
+        if trainer.is_deepspeed_enabled:  # Its step comes before any event that follows `backward`.
+            optimizer = trainer.model_wrapped
         _distributed.refuse_unsupported(trainer.model_wrapped, optimizer)
         callbacks = trainer.callback_handler.callbacks
         place = [each for each in callbacks if isinstance(each, EWCCallback)].index(self) + 1

@@ -3,11 +3,7 @@
 import contextlib
 import copy
 import functools
-import os
 import shutil
-import sys
-from datetime import timedelta
-from pathlib import Path
 from unittest import mock
 
 import pytest
@@ -16,59 +12,43 @@ import torch.distributed as dist
 from torch import nn, optim
 from torch.distributed.device_mesh import init_device_mesh
 from torch.distributed.fsdp import CPUOffloadPolicy, FullyShardedDataParallel, fully_shard
-from torch.distributed.tensor import DTensor
+from torch.distributed.tensor.parallel import ColwiseParallel, RowwiseParallel, parallelize_module
 from torch.nn.parallel import DistributedDataParallel
 
 from gpu_ewc._checkpoint import files
-from gpu_ewc.torch import EWC, AdamW, OnlineEWC
+from gpu_ewc.torch import EWC, AdamW, OnlineEWC, diagonal_fisher
+from gpu_ewc.torch.fisher.sharded import ShardedTotals
 
 from ..data.format1 import write
 from ..standins import machine
 from ..test_monitor import Alarms
+from . import sharded_models
+from .group import (
+    ALL,
+    DEVICE,
+    FOLDER,
+    KIND,
+    OWN,
+    RANK,
+    TOKENS,
+    WORLD,
+    barrier,
+    network,
+    run,
+    same,
+    whole,
+    with_adapters,
+)
 from .models import Net
 from .training import step
 
-RANK, WORLD, FOLDER, KIND = int(sys.argv[1]), int(sys.argv[2]), Path(sys.argv[3]), sys.argv[4]
-DEVICE = torch.device(KIND, RANK if KIND == "cuda" else None)
 
-
-def network():
-    """With tied weights, 7 rows (uneven shards) and 1 row (empty shards)."""
-    torch.manual_seed(0)
-    narrow = nn.Sequential(nn.Linear(5, 1), nn.Tanh(), nn.Linear(1, 5))
-    model = nn.Sequential(nn.Embedding(7, 5), nn.LayerNorm(5), narrow, nn.Linear(5, 7))
-    model[3].weight = model[0].weight
-    return model.to(DEVICE)
-
-
-def shard(model, inner=2, **options):
+def shard(model, inner=2, mesh=None, **options):
     if KIND == "cuda":
         torch.cuda.set_device(DEVICE)  # which FSDP2 needs, and DDP does not
-    mesh = init_device_mesh(KIND, (WORLD,))
+    mesh = mesh or init_device_mesh(KIND, (WORLD,))
     fully_shard(model[inner], mesh=mesh, **options)
     return fully_shard(model, mesh=mesh, **options)
-
-
-TOKENS = torch.randint(7, (2, 9, 2), generator=torch.Generator().manual_seed(1)).to(DEVICE)
-# Of three ranks, the last has no batch at all.
-PARTS = [[slice(0, 9)]] if WORLD == 1 else [[slice(0, 4), slice(4, 7)], [slice(7, 9)], []]
-OWN, ALL = [tuple(TOKENS[:, part]) for part in PARTS[RANK]], [tuple(TOKENS)]
-
-
-def barrier():
-    dist.all_reduce(torch.zeros(1, device=DEVICE))  # The stand-ins have no `dist.barrier`.
-
-
-def whole(tensors):
-    return {
-        n: t.to(DEVICE).full_tensor() if isinstance(t, DTensor) else t for n, t in tensors.items()
-    }
-
-
-def same(ours, theirs):
-    ours = whole(ours) if isinstance(ours, dict) else ours
-    floor = 1e-6 if KIND == "cpu" else 1e-5  # Offloaded steps round as the CPU does.
-    torch.testing.assert_close(ours, theirs, rtol=1e-5, atol=floor, check_device=False)
 
 
 def loss(model, i=0):
@@ -277,13 +257,6 @@ def sharded_after_consolidating():
     same(model.state_dict(), single.state_dict())
 
 
-def with_adapters(model):
-    import peft
-
-    config = peft.LoraConfig(r=2, target_modules=["0", "2.2", "3"], init_lora_weights=False)
-    return peft.inject_adapter_in_model(config, model)
-
-
 def sharded_lora(wrap=shard):
     def build():
         model = network()
@@ -299,7 +272,7 @@ def sharded_lora(wrap=shard):
     same(model.state_dict(), single.state_dict()), same(ours.penalty(), theirs.penalty())
 
 
-def kronecker():
+def kronecker(cases=((DistributedDataParallel, False), (shard, False), (shard, True))):
     """Under DDP and FSDP2, with a tie, a diagonal, a parameter with no rule, and adapters."""
 
     def build(lora):
@@ -307,7 +280,7 @@ def kronecker():
         model[2][1] = Net(lambda s, x: s.a(x, x).tanh(), a=nn.Bilinear(1, 1, 1).to(DEVICE))
         return with_adapters(model) if lora else model
 
-    for wrap, lora in (DistributedDataParallel, False), (shard, False), (shard, True):
+    for wrap, lora in cases:
         models = build(lora), wrap(build(lora))
         pairs = [(model, EWC(model, 5.0, curvature="kronecker")) for model in models]
         (single, theirs), (_, ours) = pairs
@@ -329,9 +302,9 @@ def kronecker():
         same(ours.penalty(), theirs.penalty())
 
 
-def budget():
+def budget(wraps=(DistributedDataParallel, shard)):
     """The ranks keep the same samples and agree on λ, whatever their own batches are."""
-    for wrap in DistributedDataParallel, shard:
+    for wrap in wraps:
         models = network(), wrap(network())
         pairs = [(model, EWC(model, budget=1e-4, kept_samples=7)) for model in models]
         (single, theirs), (model, ours) = pairs
@@ -364,22 +337,54 @@ def other_engines():
             EWC(target, 1.0)
 
 
-torch.set_num_threads(1)
-dist.init_process_group(
-    "gloo" if KIND == "cpu" else "cuda:gloo" if machine.served else "nccl",
-    f"file://{FOLDER}/store-{WORLD}",
-    timedelta(seconds=60),
-    WORLD,
-    RANK,
-)
+def fishers():
+    for build, batches, alone in sharded_models.CASES.values():
+        model, mesh = build(), init_device_mesh(KIND, (WORLD,))
+        blocks = [
+            m for m in model.modules() if type(m).__name__.endswith(("Block", "DecoderLayer"))
+        ]
+        for module in *(blocks or model[:2]), model:
+            fully_shard(module, mesh=mesh)
+        sharded_models.compare(model, build(), batches, alone)
+
+
+def one_layers_whole_fisher_at_a_time():
+    def reduce(totals, names):
+        pending.append(len(totals.sums))
+        original(totals, names)
+
+    model = nn.Sequential(nn.Embedding(7, 5), *(nn.Linear(5, 5) for _ in range(6))).to(DEVICE)
+    mesh, pending, original = init_device_mesh(KIND, (WORLD,)), [], ShardedTotals.reduce
+    for module in *model, model:
+        fully_shard(module, mesh=mesh)
+    with mock.patch.object(ShardedTotals, "reduce", reduce):
+        diagonal_fisher(model, OWN, kind="exact")
+    assert max(pending) == (2 if OWN else 0)  # a weight and its bias
+
+
+def on_a_mesh_of_replicas_and_shards():
+    mesh = init_device_mesh(KIND, (2, 2), mesh_dim_names=("replicas", "shards"))
+    ours, theirs = against_one_process(functools.partial(shard, mesh=mesh), "separate")
+    ours.save(FOLDER / "mesh")
+    for model in ours.model, theirs.model, shard(network()):
+        (loaded := EWC(model, 0.0)).load(FOLDER / "mesh")
+        same(loaded.fisher, theirs.fisher)
+    kronecker([(functools.partial(shard, mesh=mesh), False)])
+    budget([functools.partial(shard, mesh=mesh)])
+
+
+def tensor_parallelism_is_refused():
+    mesh = init_device_mesh(KIND, (2, 2), mesh_dim_names=("shards", "tensors"))
+    model = nn.Sequential(nn.Embedding(7, 4), nn.Linear(4, 4), nn.Linear(4, 4))
+    parallelize_module(model, mesh["tensors"], {"1": ColwiseParallel(), "2": RowwiseParallel()})
+    with pytest.raises(TypeError, match="tensor parallelism"):
+        EWC(fully_shard(model, mesh=mesh["shards"]), 1.0).consolidate(ALL)
+
+
 CHECKS = [replicas, shards, sharded_after_consolidating, sharded_lora, kronecker, budget]
 CHECKS += [a_save_removes_only_its_own, a_failed_save_leaves_no_copy, shards_after_a_skipped_step]
 CHECKS += [other_engines] if KIND == "cpu" else [offloaded]
-for check in [replicas_keep_to_their_own_gpu] * (KIND == "cuda") + CHECKS:
-    check()
-barrier()
-dist.destroy_process_group()
-print("passed", flush=True)
-# Device meshes keep gloo's threads alive. One that frees a tensor while Python is shutting down
-# aborts the process (https://github.com/pytorch/pytorch/pull/179291), so Python does not shut down.
-os._exit(0)
+CHECKS += [fishers, one_layers_whole_fisher_at_a_time]
+if WORLD == 4:
+    CHECKS = [on_a_mesh_of_replicas_and_shards, tensor_parallelism_is_refused]
+run([replicas_keep_to_their_own_gpu] * (KIND == "cuda") + CHECKS)

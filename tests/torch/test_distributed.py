@@ -1,5 +1,6 @@
 """Real processes, on gloo over loopback."""
 
+import importlib.util
 from concurrent.futures import ThreadPoolExecutor
 
 import pytest
@@ -11,14 +12,20 @@ from ..processes import python
 from .models import mlp
 
 
-def run(world, folder, device):
+def run(world, folder, device="cpu", script="ranks"):
     def rank(index):
         arguments = ["-m", "tests.standins"] * (device == "cuda")
-        arguments += "-m", "tests.torch.ranks", index, world, folder, device
-        return python(*arguments, GLOO_SOCKET_IFNAME="lo", NCCL_SOCKET_IFNAME="lo").stdout
+        arguments += "-m", f"tests.torch.{script}", index, world, folder, device
+        loopback = {"GLOO_SOCKET_IFNAME": "lo", "NCCL_SOCKET_IFNAME": "lo"}
+        return python(*arguments, **loopback, DS_ACCELERATOR="cpu").stdout
 
     with ThreadPoolExecutor(world) as pool:
         assert [out.split()[-1] for out in pool.map(rank, range(world))] == ["passed"] * world
+
+
+needs_deepspeed = pytest.mark.skipif(
+    not importlib.util.find_spec("deepspeed"), reason=".ci/run shows how to install DeepSpeed"
+)
 
 
 def test_two_and_then_three_ranks_equal_one_process(tmp_path):
@@ -31,19 +38,23 @@ def test_one_rank_on_each_of_two_gpus(tmp_path):
     run(min(2, torch.cuda.device_count()), tmp_path, "cuda")
 
 
-def test_deepspeed_is_refused_by_name():
-    model = mlp()
-    wrapper = type("DeepSpeedZeroOptimizer", (), {})()
-    with pytest.raises(TypeError, match="DeepSpeed ZeRO"):
-        EWC(model, 1.0).attach(wrapper)
-    ewc, optimizer = EWC(model, 1.0), torch.optim.Adam(model.parameters())
-    ewc.attach(optimizer)
-    optimizer.param_groups[0]["params"] = [torch.zeros(9)]  # as stages 1 and 2 do
-    with pytest.raises(ValueError, match="DeepSpeed ZeRO"):
-        optimizer.step()
-    model[0].weight.ds_id = 0  # as stage 3 does
-    with pytest.raises(TypeError, match="DeepSpeed ZeRO"):
-        EWC(model, 1.0)
+@pytest.mark.slow
+def test_a_mesh_of_two_by_two_ranks(tmp_path):
+    run(4, tmp_path)
+
+
+@pytest.mark.slow
+@needs_deepspeed
+def test_deepspeed_on_two_and_then_three_ranks_equals_one_process(tmp_path):
+    run(2, tmp_path, script="zero_ranks")
+    run(3, tmp_path, script="zero_ranks")
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("engines", ["pytorch", pytest.param("deepspeed", marks=needs_deepspeed)])
+def test_trainers_on_two_ranks_equal_one_process(tmp_path, monkeypatch, engines):
+    monkeypatch.setenv("CHECKS", engines)
+    run(2, tmp_path, script="trainer_ranks")
 
 
 def test_a_wrapper_that_may_have_been_missed_is_an_error(monkeypatch):

@@ -98,3 +98,13 @@ def test_a_fisher_of_zeros_is_not_consolidated():
     with pytest.warns(UserWarning, match="all zeros"):
         for i in range(400):
             ewc.update(1.0 + (i >= 200))
+
+
+@pytest.mark.parametrize("features", [3, 20])
+def test_learning_which_input_matters_is_no_drift(features):
+    model = nn.Sequential(nn.Linear(features, 16), nn.ReLU(), nn.Linear(16, 1))
+    (ewc := OnlineEWC(model, 1e3)).attach(optimizer := optim.Adam(model.parameters()))
+    for x in torch.randn(1200, 32, features + 1):
+        step(optimizer, loss := (model(x[:, 1:]) - x[:, 1:2] - 0.3 * x[:, :1]).square().mean())
+        ewc.update(loss)
+    assert ewc.n_drifts == 0

@@ -229,4 +229,4 @@ def _tasks_in(pools: Collection[Pool]) -> set[int]:
 
 
 def _outline(view: View) -> dict[str, tuple[torch.Size, torch.dtype]]:
-    return {name: (p.shape, p.dtype) for name, p in view.parameters.items()}
+    return {name: (_distributed.shape_of(p), p.dtype) for name, p in view.parameters.items()}

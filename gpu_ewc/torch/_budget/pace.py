@@ -7,6 +7,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from gpu_ewc.torch._distributed import shape_of
 from gpu_ewc.torch.fisher import batches
 from gpu_ewc.torch.fisher.kronecker.blocks import KroneckerFisher
 
@@ -42,7 +43,7 @@ def overhead(model: nn.Module, fisher: Any) -> float:
     weights = sum(math.prod(block.shape) for block in fisher.blocks)
     parameters = list(model.parameters())
     if not all(p.requires_grad for p in parameters) or weights < 0.9 * sum(
-        p.numel() for p in parameters
+        shape_of(p).numel() for p in parameters
     ):
         return 0.0
     return _ROWS * min(1.0, weights * int(fisher.info["samples"]) / int(fisher.info["products"]))

@@ -18,7 +18,7 @@ from gpu_ewc._ops.plan import Pass
 from gpu_ewc._state.quadratic import Quadratic
 from gpu_ewc.torch import _distributed, _model
 from gpu_ewc.torch._curvature import Recipe
-from gpu_ewc.torch._distributed import Ranks, Sharding, local, locals_of
+from gpu_ewc.torch._distributed import Ranks, Sharding, local, locals_of, own_values, shape_of
 from gpu_ewc.torch._step.terms import Group, Job, Step, damp, diagonal_jobs, padded
 from gpu_ewc.torch._tracking import View
 from gpu_ewc.torch.fisher import diagonal_fisher
@@ -124,7 +124,7 @@ class Diagonal:
         shardings = {name: view.shardings[name] for name in keys if name in view.shardings}
         if shardings != before:
             quadratic = _cut_up(quadratic, before, shardings)
-        weights = Buffers.of({key: local(view.parameters[key].detach()) for key in keys}, "weights")
+        weights = Buffers.of({key: own_values(view.parameters[key]) for key in keys}, "weights")
         return type(self)(quadratic.moved_beside(weights), view, shardings)
 
     # ---- Its value
@@ -243,6 +243,11 @@ def _require_merged_values(view: View, names: Iterable[str]) -> None:
                 'merged value for a diagonal. Pass curvature="kronecker", or leave it out of '
                 "target_modules."
             )
+        if name in view.shardings and view.shardings[name].flat:
+            raise TypeError(
+                f"{name} has a LoRA adapter, and ZeRO 3 does not split it by rows as a diagonal "
+                'would need. Pass curvature="kronecker".'
+            )
         if _model.is_packed(view.parameters[name]):
             raise TypeError(
                 f"{name} is quantised and has a LoRA adapter, but a diagonal needs its merged "
@@ -271,7 +276,9 @@ def _checked(fisher: Any, view: View) -> dict[str, Tensor]:
     if missing := [name for name in targets if name not in given]:
         raise ValueError(f"fisher lacks {missing[0]!r}. Give zeros to leave a parameter free.")
     for name in targets if view.adapted else given:  # Frozen base weights need no state.
-        value, shape = given[name], view.parameters[name].shape
+        value, shape = given[name], shape_of(view.parameters[name])
+        if name in view.shardings and Sharding.of(value):
+            shape = view.shardings[name].stored
         result[name] = value if isinstance(value, Tensor) else torch.as_tensor(value)
         if result[name].shape != shape:
             require_shape(label("fisher", name), tuple(result[name].shape), tuple(shape), False)
@@ -302,7 +309,7 @@ def _cut_up(
     def cut(buffers: Buffers) -> Buffers:
         arrays = buffers.by_key()
         for name in new.keys() - old.keys():
-            arrays[name] = arrays[name][new[name].box()].clone()
+            arrays[name] = new[name].part_of(arrays[name]).clone()
         return Buffers.of(arrays, "state")
 
     return Quadratic(cut(whole.fisher), cut(whole.anchor), whole.constant, True, whole.backend)

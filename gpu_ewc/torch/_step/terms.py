@@ -28,6 +28,8 @@ class Group(NamedTuple):
     risen: tuple[float, Mapping[Tensor, Any]] | None = None
     #: False where the gradients hold the penalty's already, and only the damping is left.
     pulls: bool = True
+    #: This rank's part of each gradient, if an engine keeps them elsewhere than in `.grad`.
+    values: Mapping[Tensor, Tensor] | None = None
 
     def scalars(self, strength: float, proximal: bool, scale: float = 1.0) -> tuple[float, ...]:
         """The numbers of the penalty's formula, for gradients that carry this loss scale."""
@@ -37,12 +39,19 @@ class Group(NamedTuple):
 
     def of(self, params: list[Tensor], pulls: bool = True) -> "Group":
         """Other parameters with these settings."""
-        return Group(params, self.sign, self.rate, self.decay, self.risen, pulls and self.pulls)
+        pulls = pulls and self.pulls
+        return Group(params, self.sign, self.rate, self.decay, self.risen, pulls, self.values)
 
     def undamped(self) -> "Group":
-        return Group(self.params, self.sign)
+        return Group(self.params, self.sign, values=self.values)
+
+    def gradient(self, parameter: Tensor) -> Tensor:
+        """This rank's part."""
+        return self.values[parameter] if self.values else local(parameter.grad)
 
     def gradients(self) -> list[Tensor]:
+        if self.values:
+            return list(map(self.gradient, self.params))
         return locals_of([p.grad for p in self.params])
 
 

@@ -81,7 +81,7 @@ def diagonal_fisher(
         The parameters to estimate for, by name, frozen or not. By default the trainable ones.
     process_group : optional
         The ranks whose samples are averaged together, each from its own batches. By default those
-        of the model's DDP wrapper or FSDP2 mesh, if it has one.
+        of the model's DDP wrapper, FSDP2 mesh or DeepSpeed engine, if it has one.
     progress : bool
         Whether a run of more than a few seconds shows a progress bar.
 
@@ -114,11 +114,11 @@ def diagonal_fisher(
     model, process_group = objective.model, process_group or asked.replicas
     targets = _model.trainable(model) if parameters is None else dict(parameters)
     with asked.running(targets, progress) as data:
-        estimator: Estimator | ShardedEstimator
-        if _distributed.sharded_modules(model):
+        estimator: Estimator
+        if (ranks := Ranks.sharding(model)).groups:
             estimator = ShardedEstimator(objective, targets)
             estimator.run(data, max_samples)
-            ranks, sums = estimator.ranks, estimator.totals.result()
+            sums = estimator.totals.result()
         else:
             ranks = Ranks(
                 [process_group] if process_group else [], _distributed.compute_device(model)

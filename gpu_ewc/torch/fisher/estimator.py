@@ -2,7 +2,7 @@
 
 from collections import defaultdict
 from collections.abc import Iterable, Mapping
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any, NamedTuple
 
 import torch
@@ -23,7 +23,7 @@ from gpu_ewc.torch.fisher.rules.site import NestedGradientError
 from gpu_ewc.torch.fisher.squaring import Squaring
 from gpu_ewc.torch.fisher.taps import Watcher
 from gpu_ewc.torch.fisher.totals import Totals
-from gpu_ewc.torch.fisher.tracing import Key, Tracing
+from gpu_ewc.torch.fisher.tracing import Key, Tracing, gradients_of
 
 
 class _Proof(NamedTuple):
@@ -36,8 +36,15 @@ class _Proof(NamedTuple):
 class Estimator:
     """Sums squared per-sample gradients over batches."""
 
-    def __init__(self, objective: Objective, parameters: Mapping[str, nn.Parameter]) -> None:
+    def __init__(
+        self,
+        objective: Objective,
+        parameters: Mapping[str, nn.Parameter],
+        totals: Totals | None = None,
+    ) -> None:
         self._objective, self._parameters = objective, parameters
+        #: The tensors that the model runs on, which under FSDP2 are others.
+        self._whole = dict(parameters)
         self._watcher = Watcher(parameters, objective.is_in_batch)
         self._proofs: dict[Any, _Proof] = {}
         self._can_split: bool | None = None
@@ -46,7 +53,7 @@ class Estimator:
         self._loop: Loop | None = None
         #: Whether any batch has had rows in no regular order. None before the first.
         self._irregular: bool | None = None
-        self.totals = Totals(parameters)
+        self.totals = totals or Totals(parameters)
         self.samples = 0
         self.kinds: set[str] = set()
         self.routes: dict[str, set[str]] = defaultdict(set)
@@ -92,7 +99,7 @@ class Estimator:
                 return
             count = min(len(output), room or len(output))
             directions = first_samples(objective.directions(batch, output), count, len(output))
-            graph, calls = Graph.of(output), watcher.calls
+            graph, calls = Graph.of(output, objective.may_accumulate), watcher.calls
             slow = {name for name, p in self._parameters.items() if id(p) in graph.leaves}
             if graph.opaque and not watcher.shapes:
                 slow = set(self._parameters)
@@ -142,12 +149,17 @@ class Estimator:
         self._note_routes(loop, set())
         return True
 
+    def _backward(
+        self, output: Tensor, graph: Graph, vector: Tensor, retain: bool, squares: bool
+    ) -> None:
+        gradients_of(output, vector, [self._watcher.token], graph.opaque, retain)
+
     def _add_fast(
         self, output: Tensor, graph: Graph, directions: Directions, slow: set[str]
     ) -> set[str]:
         """Use the taps. Returns `slow` and any other parameters that they cannot serve."""
         watcher, samples = self._watcher, len(output)
-        tracing = Tracing(watcher, output, graph, slow)
+        tracing = Tracing(watcher, output, graph, slow, partial(self._backward, output, graph))
         # Where the samples lay in an earlier batch still holds if the graph is the same and no
         # axis is longer. Axes of length 1, or of the batch's, could have hidden a second reading,
         # so the same ones have to have those lengths.
@@ -159,7 +171,7 @@ class Estimator:
         elif samples > 1 or graph.opaque:
             self._prove(tracing, output, directions, graph)
             proof = None
-        squaring = Squaring(tracing, self.totals, self._parameters, directions.passes > 1)
+        squaring = Squaring(tracing, self.totals, self._whole, directions.passes > 1)
         for k in range(directions.passes):
             tracing.send(directions.get(k, slice(None)), squaring, k + 1 < directions.passes)
             with no_autocast(), without_subclass_hooks():

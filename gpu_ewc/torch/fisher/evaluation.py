@@ -5,6 +5,7 @@ import copy
 import functools
 import operator
 import random
+import sys
 from collections.abc import Iterable, Iterator
 from typing import Any
 
@@ -13,6 +14,7 @@ import torch
 from torch import nn
 from torch.utils.checkpoint import checkpoint
 
+from gpu_ewc._compat import deepspeed
 from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch import _distributed
 from gpu_ewc.torch._model import is_a, is_packed, on_host
@@ -190,6 +192,8 @@ def evaluating(model: nn.Module, targets: Iterable[nn.Parameter]) -> Iterator[No
         stack.enter_context(torch.inference_mode(False))
         stack.enter_context(torch.enable_grad())
         _switch_off_tf32(stack)
+        if "deepspeed" in sys.modules:
+            set_for_now(stack, nn.functional, "linear", deepspeed.linear)
         # Autocast would reuse a weight's cast from a pass without gradients in one with them.
         stack.callback(torch.set_autocast_cache_enabled, torch.is_autocast_cache_enabled())
         torch.set_autocast_cache_enabled(False)

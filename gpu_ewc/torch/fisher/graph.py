@@ -5,6 +5,7 @@ from typing import Any, NamedTuple
 from torch import Tensor
 from torch.autograd.function import BackwardCFunction
 
+from gpu_ewc._compat import deepspeed
 from gpu_ewc._compat import torch as compat
 
 # A proof is reused only across the operations below, which move no row according to the data.
@@ -28,6 +29,7 @@ _WITH_AXES = """
     Split SplitWithSizes Stack Sum Transpose Unbind Var
 """
 _FIXED = {*f"{_ELEMENTWISE} {_LAYERS} {_SHAPES}".split(), compat.LEAF_NODE, "_Tap", "_Recurrence"}
+_FIXED |= {compat.FSDP_NODE, *deepspeed.NODES}
 #: These follow their arguments, which may come from the data, and so count as part of the graph.
 _BY_ARGUMENTS = set(_WITH_AXES.split())
 #: With a mask over pairs of samples, these would select rows.
@@ -83,7 +85,8 @@ class Graph(NamedTuple):
     regrouped: set[int]
 
     @classmethod
-    def of(cls, output: Tensor) -> "Graph":
+    def of(cls, output: Tensor, may_accumulate: bool) -> "Graph":
+        """Without `may_accumulate`, `backward` must not be called, so no graph counts as opaque."""
         nodes: list[Any] = [output.grad_fn]
         numbers, structure, samples = {None: -1, nodes[0]: 0}, list[Any](), len(output)
         leaves, regrouped, steady, opaque = set(), set(), True, False
@@ -112,6 +115,11 @@ class Graph(NamedTuple):
             elif name in ("Mm", "Addmm") and node in layers:
                 steady = steady and edges[-1][0] is None
             elif name not in _FIXED:
-                opaque |= isinstance(node, BackwardCFunction)
+                opaque |= may_accumulate and isinstance(node, BackwardCFunction)
+                if "Checkpoint" in name and not may_accumulate:
+                    raise TypeError(
+                        "Under DeepSpeed, reentrant checkpointing would add to the engine's "
+                        "gradients. Pass use_reentrant=False, or switch it off to consolidate."
+                    )
                 steady = steady and _keeps_rows(node, name, samples)
         return cls(hash(tuple(structure)), leaves, steady, opaque, regrouped)

@@ -8,7 +8,7 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from gpu_ewc.torch._distributed import compute_device
+from gpu_ewc.torch._distributed import compute_device, is_under_zero
 from gpu_ewc.torch.fisher import batches, likelihood, outputs
 from gpu_ewc.torch.fisher.distributions import Prediction
 from gpu_ewc.torch.fisher.evaluation import Caches, seeded
@@ -29,6 +29,8 @@ class Objective(abc.ABC):
 
     def __init__(self, model: nn.Module, kind: str, generator: torch.Generator | None) -> None:
         self.model, self._kind, self._generator = model, kind, generator
+        #: Whether a backward pass may set `.grad`. ZeRO would take that for training.
+        self.may_accumulate = not is_under_zero(model)
         self._caches: Caches | None = None
         self._integers: list[Tensor] = []
 

@@ -12,6 +12,7 @@ from torch import Tensor
 from torch.autograd.graph import get_gradient_edge
 from torch.nn import functional
 
+from gpu_ewc.torch._distributed import shape_of
 from gpu_ewc.torch._model import wide
 from gpu_ewc.torch.fisher import terms
 from gpu_ewc.torch.fisher.terms import Dense, Lookup, Term
@@ -30,7 +31,9 @@ def chunks(
     names = {name for part, _ in shares for name in part.names}
     table = _large_table(shares)
     owners = {*names, *(part.owner for part, _ in shares)} - {table and table.owner}
-    sizes = {x: (parameters[x] if isinstance(x, str) else x).shape.numel() for x in owners if x}
+    sizes = {
+        x: (shape_of(parameters[x]) if isinstance(x, str) else x.shape).numel() for x in owners if x
+    }
     dtype = max((wide(parameters[name]) for name in names), key=lambda dtype: dtype.itemsize)
     count, step = len(shares[0][1][0]), max(1, _BUDGET // max(1, sum(sizes.values())))
 
@@ -50,7 +53,7 @@ def chunks(
         computed = {x: found.pop(x) for x in list(found) if isinstance(x, Computed)}
         for root, values in _pulled_back(computed, parameters) if computed else ():
             if isinstance(root, str):
-                add(Part(root, 0, parameters[root].shape), values.to(dtype))
+                add(Part(root, 0, shape_of(parameters[root])), values.to(dtype))
             elif root.rows and table:
                 rows.append(_looked_up(root.rows, values.to(dtype)))
             elif root.rows:

@@ -15,9 +15,10 @@ import torch
 from torch import Tensor, nn
 
 from gpu_ewc._compat import torch as compat
+from gpu_ewc.torch._distributed import shape_of
 from gpu_ewc.torch.fisher.rules import COMPOSITES, RULES, broadcast, layers
 from gpu_ewc.torch.fisher.rules.site import Maker, NestedGradientError, Site, all_but
-from gpu_ewc.torch.fisher.uses import Part, Rows, Use, same_elements
+from gpu_ewc.torch.fisher.uses import Computed, Part, Rows, Use, same_elements
 
 _READS_VALUES = {
     getattr(Tensor, name)
@@ -28,8 +29,6 @@ _READS_LAYOUT = {Tensor.size, Tensor.dim} | {
 }
 _CASTS = {Tensor.to, Tensor.type_as}
 _CHANGES_GRADIENT = {Tensor.register_hook, Tensor.detach_}
-#: The graph of a computed tensor is run for each sample, so checkpointing must not discard it.
-_KEEP_SAVED = torch.autograd.graph.saved_tensors_hooks(Tensor.detach, lambda saved: saved)
 
 
 def _items(value: Any) -> Sequence[Any]:
@@ -81,10 +80,17 @@ class Watcher:
         parameters: Mapping[str, nn.Parameter],
         is_in_batch: Callable[[Tensor], bool],
         follows_lookups: bool = True,
+        sharded: bool = False,
     ) -> None:
+        # The graph of a computed tensor is run for each sample, so checkpointing must not discard
+        # it. Nor must FSDP2, which takes the memory away from a gathered parameter.
+        keep = (lambda x: x.detach().clone()) if sharded else Tensor.detach
+        self._keep_saved = torch.autograd.graph.saved_tensors_hooks(keep, lambda saved: saved)
         self._is_in_batch, self.follows_lookups = is_in_batch, follows_lookups
         self._parameters = {n: p for n, p in parameters.items() if type(p) is nn.Parameter}
-        self._uses = {id(p): Use(Part(name, 0, p.shape)) for name, p in self._parameters.items()}
+        self._uses = {
+            id(p): Use(Part(name, 0, shape_of(p))) for name, p in self._parameters.items()
+        }
         #: Every tap depends on this, so asking for its gradient runs them all.
         self.token = torch.zeros((), requires_grad=True)
         #: Called in the backward pass with each tap, its output's gradient and its saved tensor.
@@ -139,10 +145,17 @@ class Watcher:
                     vars(tensor).pop("stands_for", None)
 
     def adopt(self, name: str, parameter: nn.Parameter) -> None:
-        """While watching, take on the whole parameter that FSDP2 has gathered under this name."""
+        """While watching, take on the whole parameter that the model runs on under this name."""
         if type(parameter) is nn.Parameter:
             self._parameters[name], parameter.__class__ = parameter, self._parameter_class
-            self._uses[id(parameter)] = Use(Part(name, 0, parameter.shape))
+            self._uses[id(parameter)] = Use(Part(name, 0, shape_of(parameter)))
+
+    def relay(self, lookup: Any, copy: Any) -> None:
+        """ZeRO 3 hands on a copy of each module's result. Follow that in the place of a lookup's."""
+        with compat.without_subclass_hooks():
+            owner = (use := self._watched(lookup)) and use.part.owner
+            if copy is not lookup and isinstance(owner, Computed) and owner.rows and copy.grad_fn:
+                self._mark(copy, Use.looked_up(copy, owner.rows))
 
     def tap(self, name: str, input: Tensor, output: Tensor) -> Tensor:
         """Tap a linear layer whose weight cannot be watched."""
@@ -191,7 +204,7 @@ class Watcher:
                 casts = widened and dtype and function not in broadcast.EXPANDING
                 return result.to(dtype) if casts and isinstance(result, Tensor) else result
         follows = alone and torch.is_grad_enabled()
-        with _KEEP_SAVED if follows else contextlib.nullcontext():
+        with self._keep_saved if follows else contextlib.nullcontext():
             result = function(*args, **kwargs)
         results = [x for x in _items(result) if isinstance(x, Tensor)]
         if results or function in _READS_VALUES:

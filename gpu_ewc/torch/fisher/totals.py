@@ -16,6 +16,9 @@ _SET_ASIDE = 2048
 
 
 class Totals:
+    #: Whether `add_outer` may hold squares back from one pass to the next.
+    spans_passes = True
+
     def __init__(self, parameters: Mapping[str, Tensor]) -> None:
         self.sums = {name: wide_zeros(parameter) for name, parameter in parameters.items()}
         self._size = sum(total.numel() for total in self.sums.values())
@@ -43,7 +46,7 @@ class Totals:
         else:
             squares = [side.squeeze(1).to(dtype).square() for side in sides]
             self._factored[part] = squares, term.changing, bias
-        if not several:
+        if not (several and self.spans_passes):
             self.flush()
 
     def flush(self) -> None:

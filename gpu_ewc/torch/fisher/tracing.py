@@ -17,6 +17,8 @@ from gpu_ewc.torch.fisher.taps import Tapped, Watcher
 Key = tuple[str, int]
 #: Takes a tap, how its rows are arranged, its output's gradient and its saved tensor.
 Consumer = Callable[[Tapped, Arrangement, Tensor, Tensor | None], None]
+#: Sends a vector through the taps. It is told whether to retain the graph, and whether they square.
+Backward = Callable[[Tensor, bool, bool], None]
 
 
 def gradients_of(
@@ -31,8 +33,10 @@ def gradients_of(
 
 
 class Tracing:
-    def __init__(self, watcher: Watcher, output: Tensor, graph: Graph, slow: set[str]) -> None:
-        self._watcher, self._output, self._graph = watcher, output, graph
+    def __init__(
+        self, watcher: Watcher, output: Tensor, graph: Graph, slow: set[str], backward: Backward
+    ) -> None:
+        self._watcher, self._output, self._graph, self._backward = watcher, output, graph, backward
         #: The taps on each parameter.
         self.uses = watcher.counts.copy()
         self.placements: dict[Key, Placement | None] = {}
@@ -45,7 +49,9 @@ class Tracing:
         self._ragged: dict[Key, Ragged] = {}
         self._unjudged: tuple[Watermark, list[dict[Key, Tensor]]] | None = None
 
-    def _run(self, vector: Tensor, listener: Callable[..., None], retain: bool) -> None:
+    def _run(
+        self, vector: Tensor, listener: Callable[..., None], retain: bool, squares: bool
+    ) -> None:
         seen: Counter[str] = Counter()
 
         def listen(tapped: Tapped, delta: Tensor, saved: Tensor | None) -> None:
@@ -55,7 +61,7 @@ class Tracing:
                 listener((name, seen[name]), tapped, delta, saved)
 
         self._watcher.listener = listen
-        gradients_of(self._output, vector, [self._watcher.token], self._graph.opaque, retain)
+        self._backward(vector, retain, squares)
 
     def _measured(self, vector: Tensor, watermark: Watermark) -> dict[Key, tuple[Tapped, Tensor]]:
         found = {}
@@ -63,7 +69,7 @@ class Tracing:
         def record(key: Key, tapped: Tapped, delta: Tensor, _: Any) -> None:
             found[key] = tapped, watermark.measure(delta, tapped.rows)
 
-        self._run(vector, record, True)
+        self._run(vector, record, True, False)
         return found
 
     def mark(self, vector: Tensor, watermark: Watermark, depth: int) -> None:
@@ -132,4 +138,4 @@ class Tracing:
             else:
                 consume(tapped, arrangement, delta, saved)
 
-        self._run(vector, listen, retain or bool(self._watcher.computed))
+        self._run(vector, listen, retain or bool(self._watcher.computed), True)

@@ -222,7 +222,7 @@ class Kronecker:
             for parameter, pull in (x for layer in layers for x in layer.gradients().items()):
                 pull = pull * (strength * factor.to(pull.device))
                 found[parameter] = pull.add_(found[parameter]) if parameter in found else pull
-        return [found[p] if p in found else wide_zeros(local(p.detach())) for p in params]
+        return [found[p] if p in found else wide_zeros(local(p)) for p in params]
 
     def _stiffnesses(self, layer: Layer) -> dict[Tensor, Tensor]:
         with no_autocast():
@@ -235,7 +235,7 @@ class Kronecker:
     def stiffness(self, parameter: Tensor) -> Tensor:
         if layer := self._layers.get(self.covered[id(parameter)]):
             found = self._stiffnesses(layer).get(parameter)
-            return wide_zeros(local(parameter.detach())) if found is None else found.contiguous()
+            return wide_zeros(local(parameter)) if found is None else found.contiguous()
         assert self._diagonal
         return self._diagonal.stiffness(parameter)
 
@@ -248,7 +248,7 @@ class Kronecker:
             both = {p for p in diagonal if self.covered[id(p)] in self._anchors}
             for_diagonal.append(group._replace(params=[p for p in diagonal if p not in both]))
             if group.pulls:  # Their layer damps both terms together.
-                for_diagonal.append(Group([p for p in diagonal if p in both], group.sign))
+                for_diagonal.append(group.undamped().of([p for p in diagonal if p in both]))
         for_diagonal = [group for group in for_diagonal if group.params]
         jobs = self._diagonal.prepare(for_diagonal, step) if self._diagonal else []
         for layer, members in layers.items():

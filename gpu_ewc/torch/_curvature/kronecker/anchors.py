@@ -13,7 +13,7 @@ import torch
 from torch import Tensor
 
 from gpu_ewc._compat.torch import no_autocast
-from gpu_ewc.torch._distributed import Sharding, local, own_part, whole
+from gpu_ewc.torch._distributed import Sharding, own_part, own_values, whole
 from gpu_ewc.torch._lora import Adapted
 from gpu_ewc.torch._model import is_packed, wide
 from gpu_ewc.torch._tracking import View
@@ -85,7 +85,7 @@ class Anchor(NamedTuple):
                 )
         if not weight.requires_grad and may_be_base:
             return cls(shape, None, _sketch(view, weight, shape), offsets)
-        return cls(shape, local(weight.detach()).clone(), None, offsets)
+        return cls(shape, own_values(weight).clone(), None, offsets)
 
     def fitted(
         self, name: str, view: View, before: list[Adapted], uses: Collection[bool]
@@ -101,9 +101,8 @@ class Anchor(NamedTuple):
             anchor = anchor.following(name, view, before, uses)
             if not weight.requires_grad:
                 return anchor
-            dense = corner(
-                local(weight.detach()), local(weight).shape if Sharding.of(weight) else self.shape
-            )
+            dense = own_values(weight)
+            dense = dense if Sharding.of(weight) else corner(dense, self.shape)
             return anchor._replace(dense=dense.clone(), sketch=None)
         dense = self.dense
         if dense.shape == self.shape and Sharding.of(weight):  # It has been sharded since.
@@ -158,7 +157,7 @@ class Anchor(NamedTuple):
         """The whole of W − dense as a new tensor, or None for a frozen base."""
         if self.dense is None:
             return None
-        now, dtype = local(weight.detach()), wide(weight)
+        now, dtype = own_values(weight), wide(weight)
         change = corner(now, self.dense.shape).to(dtype) - self.dense.to(dtype)
         return sharding.whole(change) if (sharding := Sharding.of(weight)) else change
 

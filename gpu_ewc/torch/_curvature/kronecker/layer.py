@@ -15,7 +15,7 @@ from torch.linalg import multi_dot
 from torch.nn import functional
 
 from gpu_ewc.torch._curvature.kronecker.anchors import Anchor, LowRank, adapters_of, corner
-from gpu_ewc.torch._distributed import own_part
+from gpu_ewc.torch._distributed import own_part, shape_of
 from gpu_ewc.torch._lora import Adapted
 from gpu_ewc.torch._tracking import View
 from gpu_ewc.torch.fisher.kronecker.blocks import Block, Factors
@@ -172,7 +172,7 @@ class Layer:
         """For each parameter this rank's part, with zeros where it has grown."""
         parameters = self._view.parameters
         return {
-            parameters[n]: own_part(parameters[n], _grown(x, parameters[n].shape))
+            parameters[n]: own_part(parameters[n], _grown(x, shape_of(parameters[n])))
             for n, x in values.items()
         }
 
@@ -275,6 +275,6 @@ def _grown(values: Tensor, shape: tuple[int, ...]) -> Tensor:
 
 
 def _put(found: dict[Tensor, Tensor], layer: Adapted, parameter: Tensor, matrix: Tensor) -> None:
-    shape = len(parameter), parameter.shape[1:].numel()
+    shape = shape_of(parameter)[0], shape_of(parameter)[1:].numel()
     part = layer.like(parameter, _grown(matrix, shape[::-1] if layer.transposed else shape))
     found[parameter] = found[parameter] + part if parameter in found else part

@@ -8,7 +8,7 @@ from torch import Tensor
 from gpu_ewc._compat.torch import no_autocast
 from gpu_ewc.torch._curvature.kronecker.anchors import corner
 from gpu_ewc.torch._curvature.kronecker.layer import Layer, Values
-from gpu_ewc.torch._distributed import local, own_part, whole
+from gpu_ewc.torch._distributed import local, own_part, shape_of, whole
 from gpu_ewc.torch._model import wide
 from gpu_ewc.torch._step.terms import Group, Step, damp
 from gpu_ewc.torch.fisher.evaluation import exact_products
@@ -37,7 +37,9 @@ def add(
         pulls |= layer.own(wholes)
         for parameter, group in groups.items():
             if group.pulls and parameter in pulls:
-                _add_to(local(parameter.grad), pulls[parameter], group.sign * step.strength, step)
+                _add_to(
+                    group.gradient(parameter), pulls[parameter], group.sign * step.strength, step
+                )
         bounds = stiffnesses(layer) if damps else {}
         for parameter, group in groups.items():
             if group.rate and parameter in bounds:
@@ -64,17 +66,17 @@ def _damp(
     rates = dict.fromkeys(named, 0.0) | {n: g.rate * step.strength for n, (_, g) in trained.items()}
 
     def gathered(tensors: Mapping[str, Tensor]) -> Values:
-        zeros = {
-            n: local(p).new_zeros(()).expand(p.shape) for n, p in named.items() if n not in tensors
-        }
-        return {n: whole(x).to(wide(x), copy=True) for n, x in {**tensors, **zeros}.items()}
+        """From this rank's parts, whole copies. What is left out is zero."""
+        found = {n: whole(named[n], x).to(wide(x), copy=True) for n, x in tensors.items()}
+        rest = {n: p for n, p in named.items() if n not in tensors}
+        return found | {n: local(p).new_zeros(shape_of(p), dtype=wide(p)) for n, p in rest.items()}
 
     def write(targets: Mapping[str, Tensor], sums: Values, results: Values) -> None:
         for name, target in targets.items():
             corner(sums[name], results[name].shape).copy_(results[name])
-            local(target).copy_(own_part(named[name], sums[name]))
+            target.copy_(own_part(named[name], sums[name]))
 
-    gradients = {name: p.grad for name, (p, _) in trained.items() if p.grad is not None}
+    gradients = {name: group.gradient(p) for name, (p, group) in trained.items()}
     sums = gathered(gradients)
     decayed = {name: (whole(p), g.sign * g.decay) for name, (p, g) in trained.items() if g.decay}
     for name, (weights, decay) in decayed.items():
@@ -95,7 +97,7 @@ def _damp(
     states = {
         name: state.get(p, {}).get("momentum_buffer") for name, (p, (_, state)) in risen.items()
     }
-    if momenta := {name: buffer for name, buffer in states.items() if buffer is not None}:
+    if momenta := {name: local(buffer) for name, buffer in states.items() if buffer is not None}:
         earlier = rates | {name: rate * step.strength for name, (_, (rate, _)) in risen.items()}
         sums = gathered(momenta)
         write(momenta, sums, layer.damped(layer.damped(sums, earlier, undo=True), rates))

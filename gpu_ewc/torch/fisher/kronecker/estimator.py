@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from gpu_ewc._compat.torch import without_subclass_hooks
 from gpu_ewc.torch import _distributed, _quantised
 from gpu_ewc.torch._distributed import Ranks
-from gpu_ewc.torch.fisher import sharded
+from gpu_ewc.torch.fisher import lockstep
 from gpu_ewc.torch.fisher.arrangement import leading
 from gpu_ewc.torch.fisher.estimator import Estimator
 from gpu_ewc.torch.fisher.graph import Graph
@@ -46,7 +46,7 @@ class KroneckerEstimator:
         self._watcher = Watcher(parameters, objective.is_in_batch)
         self._names = {id(p): name for name, p in parameters.items()}
         self._odd: set[str] = set()
-        self._for_odd: dict[frozenset[str], Estimator | ShardedEstimator] = {}
+        self._for_odd: dict[frozenset[str], Estimator] = {}
         self._checked = objective.custom or bool(self._ranks.groups)
         self._signs = torch.Generator().manual_seed(
             dist.get_rank() if _distributed.is_running() else 0
@@ -64,10 +64,11 @@ class KroneckerEstimator:
         with contextlib.ExitStack() as stack:
             stack.enter_context(_quantised.tapped(objective.model, self._names, self._watcher.tap))
             if self._ranks.groups:
-                stack.enter_context(
-                    sharded.gathered(objective.model, self._parameters, self._adopt)
-                )
-            for part, counts in sharded.in_step(self._ranks, parts(), lambda: self.samples == most):
+                layers = lockstep.layers_of(objective.model, self._parameters)
+                stack.enter_context(lockstep.gathered(layers, self._adopt))
+            for part, counts in lockstep.in_step(
+                self._ranks, parts(), lambda: self.samples == most
+            ):
                 self._add(part, most and most - self.samples if counts else 0)
 
     def _adopt(self, name: str, parameter: nn.Parameter) -> None:
@@ -83,9 +84,7 @@ class KroneckerEstimator:
                     output = objective.checked(batch)
                     count = len(output) if room is None else min(len(output), room)
                     directions = objective.directions(batch, output) if len(output) else None
-                self._send(
-                    batch, output, directions and first_samples(directions, count, len(output))
-                )
+                self._send(output, directions and first_samples(directions, count, len(output)))
         except NestedGradientError:  # Taps would hide the second-order terms.
             self._odd, self._watcher = set(self._parameters), Watcher({}, objective.is_in_batch)
             return self._add(part, room)
@@ -99,10 +98,10 @@ class KroneckerEstimator:
             self.kinds.add(directions.kind)
         return self._add_odd([part] if count else [], count)
 
-    def _send(self, batch: Any, output: Tensor, directions: Directions | None) -> None:
+    def _send(self, output: Tensor, directions: Directions | None) -> None:
         watcher, graph, passes = (
             self._watcher,
-            Graph.of(output),
+            Graph.of(output, self._objective.may_accumulate),
             directions.passes if directions else 0,
         )
         self._odd |= watcher.computed | {self._names[x] for x in graph.leaves if x in self._names}
@@ -122,11 +121,9 @@ class KroneckerEstimator:
                 with without_subclass_hooks():
                     self._sums.add(tapped, delta, saved, counted, self._odd | watcher.computed)
 
-        watcher.listener, is_sharded = listen, bool(self._ranks.groups)
-        for turn in range(max(is_sharded, *self._ranks.gathered(passes))):
+        watcher.listener = listen
+        for turn in range(turns := max(bool(self._ranks.groups), *self._ranks.gathered(passes))):
             seen = Counter[str]()
-            if turn and is_sharded:  # FSDP2 has freed the parameters that this pass would need.
-                output = self._objective.checked(batch)
             real = directions and turn < passes
             vector = (
                 directions.get(turn, slice(None))
@@ -135,8 +132,7 @@ class KroneckerEstimator:
             )
             if directions and real and directions.kind != "sampled":
                 vector = self._with_random_signs(vector)
-            retain = turn + 1 < passes and not is_sharded
-            gradients_of(output, vector, [watcher.token], graph.opaque, retain)
+            gradients_of(output, vector, [watcher.token], graph.opaque, turn + 1 < turns)
         # Uses inside a reentrant checkpoint are not in the graph until the backward pass.
         self._odd |= watcher.computed | {
             n for n, p in self._parameters.items() if p.grad is not None
@@ -166,7 +162,7 @@ class KroneckerEstimator:
         for estimator in self._for_odd.values():
             for name, total in estimator.totals.result().items():
                 if isinstance(estimator, ShardedEstimator):  # Every rank has added to these.
-                    sharding = estimator.shardings.get(name)
+                    sharding = estimator.totals.shardings.get(name)
                     total = sharding.whole(total) if sharding else total
                     total = total / len(ranks.gathered(None))
                 own.setdefault(name, []).append(total)
