@@ -24,7 +24,7 @@ EXPERIMENTS = (
 def main():
     os.environ.setdefault("USE_HUB_KERNELS", "0")
     parser = argparse.ArgumentParser(prog="python -m bench", description=__doc__)
-    commands = [*TIMINGS, *EXPERIMENTS, "gpu", "report"]
+    commands = [*TIMINGS, *EXPERIMENTS, "sharded", "gpu", "report"]
     parser.add_argument("command", nargs="?", default="core", choices=commands)
     parser.add_argument("--device", default="cpu", choices=["cpu", "cuda"])
     parser.add_argument("--quick", action="store_true", help="toy sizes, to rehearse")
@@ -40,6 +40,8 @@ def main():
     module = importlib.import_module(f"bench.{args.command.replace('-', '_')}")
     if args.command == "report":
         return module.main()
+    if args.command == "sharded":
+        return module.main(path, args.quick, args.only)
     if args.command in EXPERIMENTS:
         if not args.data:
             parser.error(f"{args.command} needs --data: see docs/benchmarks.md")

@@ -134,7 +134,7 @@ TABLES = {
     ),
     **{
         name: lambda name=name: timing_table(f"{name}-cpu")
-        for name in ("fisher", "kronecker", "measuring", "optimizer", "sweep", "jax")
+        for name in ("fisher", "kronecker", "measuring", "optimizer", "sweep", "jax", "sharded")
     },
     "layers": lambda: timing_table("layers-cpu", "sampled Fisher"),
     "kinds": kinds,

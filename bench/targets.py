@@ -251,6 +251,13 @@ def _jax(cases):
         )
 
 
+def _sharded(cases):
+    for (operation, name), case in cases.items():
+        if PLAIN in case:
+            title = f"{operation}, {name}: time against a plain gradient"
+            yield _row(title, _ratio(case, OURS, PLAIN), "≤", 2)
+
+
 def rows():
     """Name, target, measured figure, and whether it is met."""
     yield from _core(timings("core-cpu"))
@@ -263,3 +270,4 @@ def rows():
     yield from _kronecker(timings("kronecker-cpu"))
     yield from _budget(timings("measuring-cpu"))
     yield from _jax(timings("jax-cpu"))
+    yield from _sharded(timings("sharded-cpu"))

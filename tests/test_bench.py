@@ -46,7 +46,7 @@ def test_the_gpu_run_completes_at_toy_sizes(tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize(
-    "suite", ["core", "optimizer", "fisher", "kronecker", "measuring", "sweep", "jax"]
+    "suite", ["core", "optimizer", "fisher", "kronecker", "measuring", "sweep", "jax", "sharded"]
 )
 def test_a_cpu_suite_completes_at_toy_sizes(tmp_path, suite):
     python("-m", "bench", suite, "--quick", "--output", tmp_path / "results.json")

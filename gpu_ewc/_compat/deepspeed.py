@@ -30,7 +30,7 @@ def partition(parameter: Any) -> Tensor:
 
 def is_offloaded(parameter: Any) -> bool:
     own = parameter.ds_tensor
-    return own.device != parameter.device or own.numel() != own.ds_numel
+    return bool(own.device != parameter.device or own.numel() != own.ds_numel)
 
 
 def replicas_of(parameter: Tensor) -> Any:

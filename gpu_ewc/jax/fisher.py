@@ -87,7 +87,7 @@ def _constants(program: Any) -> Iterator[Hashable]:
     """The arrays that a traced function closes over, which its text leaves out."""
     arrays = list(getattr(program, "consts", ()))
     for equation in program.eqns:
-        arrays += [x.val for x in equation.invars if isinstance(x, core.Literal) and x.aval.shape]
+        arrays += [x.val for x in equation.invars if isinstance(x, core.Literal) and np.ndim(x.val)]
         for inner in jax.tree.leaves(list(equation.params.values())):
             if isinstance(inner, core.ClosedJaxpr | core.Jaxpr):
                 yield from _constants(inner)

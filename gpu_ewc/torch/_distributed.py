@@ -92,7 +92,7 @@ def replica_group(model: nn.Module, search: bool = False) -> Any:
 @functools.cache
 def _mesh(group: Any, device_type: str) -> Any:
     importlib.import_module(_DTENSOR)
-    return dist.device_mesh.DeviceMesh.from_group(group or dist.group.WORLD, device_type)
+    return dist.device_mesh.DeviceMesh.from_group(group, device_type)
 
 
 class Sharding(NamedTuple):

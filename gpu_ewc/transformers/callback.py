@@ -41,9 +41,9 @@ class EWCCallback(TrainerCallback):
     """Protects a Trainer's steps, logs what it does and keeps the EWC state in its checkpoints.
 
     It logs `ewc_penalty` and, under a budget, `ewc_drift` and `ewc_lambda`. The penalty's gradient
-    is added after clipping, except under DeepSpeed. While the state is unchanged, each checkpoint gets a hard link to one
-    copy of it. Several callbacks keep their states apart, by their order. The methods are the
-    Trainer's events.
+    is added after clipping, except under DeepSpeed. While the state is unchanged, each checkpoint
+    gets a hard link to one copy of it. Several callbacks keep their states apart, by their order.
+    The methods are the Trainer's events.
 
     Parameters
     ----------

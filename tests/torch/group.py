@@ -1,4 +1,4 @@
-"""What the scripts that run on every rank share. Their arguments are rank, world, folder, device."""
+"""What the scripts that run on every rank share. They take rank, world, folder and device."""
 
 import os
 import sys

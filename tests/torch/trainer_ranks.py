@@ -1,4 +1,4 @@
-"""Hugging Face's and Lightning's Trainers on two ranks, against one process that each rank runs too."""
+"""Hugging Face's and Lightning's Trainers on two ranks, against one process."""
 
 import contextlib
 import copy

@@ -1,4 +1,4 @@
-"""What each rank checks under DeepSpeed. Every one also works out the answer of a single process."""
+"""What each rank checks under DeepSpeed. Each also works out the answer of a single process."""
 
 import copy
 import itertools
@@ -211,7 +211,7 @@ def adapters():
         tasks(*pair(stage, sgd, build, ewc_lambda=5.0, curvature="kronecker"))
     untied = network()
     untied[3].weight = nn.Parameter(untied[0].weight.detach().clone())
-    with pytest.raises(TypeError, match='ZeRO 3.*curvature="kronecker"'):
+    with pytest.raises(TypeError, match=r'ZeRO 3.*curvature="kronecker"'):
         EWC(engine_for(with_adapters(untied), 3), 1.0)
 
 

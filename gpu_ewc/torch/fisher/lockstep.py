@@ -1,4 +1,4 @@
-"""Running a sharded model, under FSDP2 or ZeRO 3, where every rank has to take part in each pass."""
+"""Running a sharded model, under FSDP2 or ZeRO 3, where every rank takes part in each pass."""
 
 import contextlib
 import functools
@@ -41,7 +41,7 @@ class Layer(NamedTuple):
     slots: list[tuple[str, nn.Module, str]]
     #: The layers that it is inside of.
     outer: list[nn.Module]
-    #: Those of its parameters that no earlier layer has too, so that a backward pass ends them here.
+    #: Those of its parameters that no earlier layer shares, so that a backward pass ends them here.
     names: list[str]
 
 
@@ -77,7 +77,8 @@ def gathered(layers: Sequence[Layer], found: Callable[[str, nn.Parameter], None]
 
     def look(layer: Layer, *_: Any) -> None:
         for name, module, key in (slot for slot in layer.slots if slot[0] not in seen):
-            if is_a(parameter := compat.members(module)[0].get(key), "DTensor"):
+            parameter: Any = compat.members(module)[0].get(key)  # On `[key]`, ZeRO would gather it.
+            if is_a(parameter, "DTensor"):
                 raise TypeError(f"{name} uses tensor parallelism, which is not supported.")
             seen.add(name)
             found(name, parameter)

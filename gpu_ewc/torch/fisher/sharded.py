@@ -1,7 +1,7 @@
 """The diagonal Fisher of a sharded model, where no rank may hold a whole one.
 
-Each rank uses the fast rules on its own batch. When a backward pass leaves a layer, the ranks reduce
-that layer's squares to shards. A rank that needs fewer passes than another runs empty ones.
+Each rank uses the fast rules on its own batch. When a backward pass leaves a layer, the ranks
+reduce that layer's squares to shards. A rank that needs fewer passes than another runs empty ones.
 """
 
 import contextlib

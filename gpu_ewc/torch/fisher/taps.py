@@ -151,7 +151,7 @@ class Watcher:
             self._uses[id(parameter)] = Use(Part(name, 0, shape_of(parameter)))
 
     def relay(self, lookup: Any, copy: Any) -> None:
-        """ZeRO 3 hands on a copy of each module's result. Follow that in the place of a lookup's."""
+        """ZeRO 3 hands on a copy of each module's result. That then stands for this lookup."""
         with compat.without_subclass_hooks():
             owner = (use := self._watched(lookup)) and use.part.owner
             if copy is not lookup and isinstance(owner, Computed) and owner.rows and copy.grad_fn:
