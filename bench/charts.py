@@ -8,6 +8,8 @@ from matplotlib.ticker import LogLocator
 
 from . import frontier as lm
 from .runner import OURS
+from .tables import best_settings
+from .ten_permutations import REPLAY
 from .tradeoffs import points
 
 
@@ -64,4 +66,24 @@ def frontier(runs):
         panel.yaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
         panel.yaxis.set_major_formatter("{x:g}"), panel.yaxis.set_minor_formatter("")
     figure.legend(*figure.axes[0].get_legend_handles_labels(), loc="outside lower center", ncols=4)
+    return figure
+
+
+def rivals(permutations, runs):
+    """For the README: each method at its best on ten tasks, and the trade-off on a language model."""
+    figure, (bars, curves) = _panels(2)
+    names = {"none": "no protection", "diagonal": "classic, diagonal EWC"}
+    names |= {REPLAY: "replay of old data", "kronecker": "gpu_ewc's Kronecker EWC"}
+    colours = "0.6", "C2", "C1", "C0"
+    scores = [
+        best_settings([x for x in permutations if x["method"] == m], "accuracy")[1] for m in names
+    ]
+    bars.bar_label(bars.barh(list(names.values()), scores, color=colours), fmt=" %.1f")
+    bars.set(title="Ten permuted MNISTs", xlabel="final accuracy (%)", xlim=(0, 100))
+    setup = next(iter(lm.SETUPS))
+    for method, colour in zip((lm.NONE, lm.DIAGONAL, lm.REPLAY, lm.KRONECKER), colours):
+        found = [x for seed in lm.SEEDS if (x := points(runs, setup, seed, method))]
+        curves.plot(*np.mean(found, 0).T, "o-", color=colour)
+    curves.set(title=f"{setup}: lower is better", xlabel="loss on the new text", ylim=0)
+    curves.set_ylabel("drift on the old text (nats per token)")
     return figure

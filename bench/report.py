@@ -9,6 +9,8 @@ from . import charts, tables, targets
 from .contest import PLAIN, best_peer
 from .fisher import GPT2, TEN_CLASSES
 from .gpu import ROOT
+from .kronecker import BARE
+from .measuring import FIXED
 from .peers import LOOP, PEERS
 from .records import grouped, load, table, timings
 from .runner import OURS, RESULTS
@@ -114,8 +116,38 @@ def headline():
     return table(["On two CPU cores", "gpu_ewc", "In the same run"], rows)
 
 
-def target_table():
-    rows = targets.rows()
+def costs():
+    """What protection adds to the jobs that a user would run anyway."""
+    kronecker, text = timings("kronecker-cpu"), "distilgpt2, 4 × 128 tokens"
+    (lora,) = (x for (job, name), x in kronecker.items() if job == "LoRA step" and name == text)
+    whole = kronecker["training step", "distilgpt2, 16 × 128 tokens"]
+    (budget,) = (x for (_, name), x in timings("measuring-cpu").items() if "distilgpt2" in name)
+    jobs = {
+        "A training step with the diagonal, in our `AdamW`": timings("optimizer-cpu")[
+            "training step", text
+        ],
+        "A training step with Kronecker curvature": whole,
+        "A LoRA step with Kronecker curvature": lora,
+        "LoRA steps under a budget": budget,
+        "The sampled diagonal Fisher": timings("fisher-cpu")["sampled Fisher", text],
+        "The Kronecker factors": next(
+            x for (_, name), x in kronecker.items() if name == text and PLAIN in x
+        ),
+    }
+    yardsticks = {
+        BARE: "a step with no EWC",
+        FIXED: "steps at a fixed λ",
+        PLAIN: "a gradient pass over the data",
+    }
+    rows = []
+    for job, case in jobs.items():
+        other = next(name for name in case if name in yardsticks or name.endswith(BARE))
+        ratio = case[OURS]["seconds"] / case[other]["seconds"]
+        rows.append([job, f"{ratio:.2f} times {yardsticks.get(other, yardsticks[BARE])}"])
+    return table(["On distilgpt2", "Takes"], rows)
+
+
+def target_table(rows):
     return table(
         ["", "Target", "Measured", ""], [[*row, "" if met else "**missed**"] for *row, met in rows]
     )
@@ -123,7 +155,11 @@ def target_table():
 
 TABLES = {
     "headline": headline,
-    "targets": target_table,
+    "costs": costs,
+    **{
+        f"{name}_targets": lambda rows=rows: target_table(rows())
+        for name, rows in targets.GROUPS.items()
+    },
     "machine": lambda: machine("core-cpu"),
     **{
         name: lambda name=name: timing_table("core-cpu", name)
@@ -161,4 +197,6 @@ def main():
     charts.speed(timings("core-cpu")).savefig(images / "speed.png", dpi=100)
     runs = grouped(load("permuted-mnist-cpu")["runs"], "optimizer", "method", "strength")
     charts.strengths(runs).savefig(images / "permuted_mnist.png", dpi=100)
-    charts.frontier(load("frontier-cpu")["runs"]).savefig(images / "frontier.png", dpi=100)
+    texts, permutations = (load(f"{x}-cpu")["runs"] for x in ("frontier", "ten-permutations"))
+    charts.frontier(texts).savefig(images / "frontier.png", dpi=100)
+    charts.rivals(permutations, texts).savefig(images / "rivals.png", dpi=100)

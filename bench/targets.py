@@ -258,16 +258,17 @@ def _sharded(cases):
             yield _row(title, _ratio(case, OURS, PLAIN), "≤", 2)
 
 
-def rows():
-    """Name, target, measured figure, and whether it is met."""
-    yield from _core(timings("core-cpu"))
-    yield from _fisher(timings("fisher-cpu"))
-    yield from _layers(timings("layers-cpu"))
-    yield from _optimizer(timings("optimizer-cpu"))
-    yield from _sweep(timings("sweep-cpu"))
-    yield from _experiments()
-    yield from _streams()
-    yield from _kronecker(timings("kronecker-cpu"))
-    yield from _budget(timings("measuring-cpu"))
-    yield from _jax(timings("jax-cpu"))
-    yield from _sharded(timings("sharded-cpu"))
+def _timed(**suites):
+    return lambda: (x for name, rows in suites.items() for x in rows(timings(f"{name}-cpu")))
+
+
+#: Each gives rows of a name, a target, the measured figure, and whether the target is met.
+GROUPS = {
+    "step": _timed(core=_core, optimizer=_optimizer, sweep=_sweep),
+    "fisher": _timed(fisher=_fisher, layers=_layers, sharded=_sharded),
+    "kronecker": _timed(kronecker=_kronecker),
+    "budget": _timed(measuring=_budget),
+    "diagonal": _experiments,
+    "stream": _streams,
+    "jax": _timed(jax=_jax),
+}

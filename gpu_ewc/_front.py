@@ -70,7 +70,7 @@ class Checkpointed(Generic[State]):
             self.internals.restore(state, sections)
 
     def save(self, path: FilePath) -> None:
-        """Write a safetensors file or, under FSDP2, a folder.
+        """Write a safetensors file or, for a sharded model, a folder.
 
         Whatever happens, `path` then holds the old checkpoint or the new one.
 

@@ -111,7 +111,7 @@ def test_modules():
     )
     wrappers = torch.compile(layer), checkpoint_wrapper(layer)
     assert tuple(next(x.named_children())[0] for x in wrappers) == for_torch.WRAPPER_KEYS
-    assert type(wrappers[0]).__name__ == for_torch.COMPILED_MODULE and for_torch.has_compiled()
+    assert type(wrappers[0]).__name__ == for_torch.WRAPPERS[0] and for_torch.has_compiled()
     torch.distributed.fsdp._common_utils._set_fsdp_flattened(layer.bias)
     assert list(map(for_torch.is_flattened_by_fsdp1, layer.parameters())) == [False, True]
 

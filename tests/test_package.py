@@ -2,6 +2,7 @@ import doctest
 import importlib
 import pkgutil
 import re
+import runpy
 import shutil
 import zipfile
 
@@ -86,3 +87,20 @@ def test_an_installed_wheel_runs_the_quick_start_and_finds_its_kernels(tmp_path)
     )
     code = "".join(snippets) + "from gpu_ewc._backends import cuda_source as s; print(s.FOLDER)"
     assert str(site) in python("-c", code, cwd=site, PYTHONPATH="").stdout
+
+
+def test_the_api_reference_is_up_to_date():
+    for path, text in runpy.run_path(str(ROOT / "docs" / "reference.py"))["pages"]():
+        assert path.read_text("utf-8") == text, "run: python docs/reference.py"
+
+
+@pytest.mark.parametrize(
+    "page", [*ROOT.glob("*.md"), *ROOT.glob("docs/*.md")], ids=lambda x: x.name
+)
+def test_the_links_of_a_page_lead_somewhere(page):
+    for file, anchor in re.findall(r"\]\((?!http)([^)#\s]*)#?([^)\s]*)\)", page.read_text("utf-8")):
+        target = page.parent / (file or page.name)
+        assert target.exists(), file
+        if anchor:
+            headings = re.findall(r"^#+ (.*)", target.read_text("utf-8").lower(), re.MULTILINE)
+            assert anchor in [re.sub(r"[^\w -]", "", x).replace(" ", "-") for x in headings], file

@@ -63,3 +63,9 @@ def forget_order(optimizer: Any) -> None:
     """ZeRO 3 records the order of the layers in one step, and fetches ahead by it in the next."""
     if not (coordinator := optimizer.parameter_offload.get_param_coordinator()).is_invalid_trace():
         coordinator._invalidate_trace()
+
+
+def backward_counts(module: nn.Module) -> dict[str, int]:
+    """By these attributes ZeRO 3 knows when to gather and to free a module in a backward pass."""
+    names = "applied_pre_backward_ref_cnt", "ds_grads_remaining"
+    return {name: vars(module)[name] for name in names if name in vars(module)}

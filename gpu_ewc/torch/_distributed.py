@@ -4,6 +4,7 @@ import contextlib
 import functools
 import gc
 import importlib
+import logging
 import sys
 import weakref
 from collections.abc import Iterator, Mapping
@@ -278,11 +279,17 @@ class Ranks(NamedTuple):
 
     @contextlib.contextmanager
     def together(self) -> Iterator[None]:
-        """If the block fails on one rank it fails on all, so that none waits for ever."""
+        """If the block fails on one rank it fails on all, so that none waits for ever.
+
+        That cannot help ranks which are in a collective of the block's own, as in a sharded
+        forward pass. The backend may then abort the process, so the error is logged first.
+        """
         try:
             yield
         except Exception as error:
             kind = next((x for x in (ValueError, OSError) if isinstance(error, x)), RuntimeError)
+            if self.groups:
+                logging.getLogger("gpu_ewc").error("Rank %d failed: %r", dist.get_rank(), error)
             self.gathered((kind, f"{type(error).__name__}: {error}"))
             raise
         if problem := next(filter(None, self.gathered(None)), None):

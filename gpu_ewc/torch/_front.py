@@ -23,7 +23,7 @@ class OnModel(WithStrength[State]):
 
     @property
     def model(self) -> nn.Module:
-        """The model, without any wrapper of DDP or torch.compile."""
+        """The model, without any wrapper such as that of DDP or torch.compile."""
         return self.internals.model
 
     @property

@@ -54,6 +54,7 @@ class _State(NamedTuple):
     view: View
     fitted: bool
     budget: Budget | None
+    resting: float = 0.0  # the curvature's value just after the latest `consolidate`
 
 
 class TaskProtector(Protector):
@@ -76,7 +77,7 @@ class TaskProtector(Protector):
         kind.require(self._view)
         self.curvature: Curvature | None = None
         self.info: dict[str, Any] | None = None
-        self._resting = 0.0  # the curvature's value just after the latest `consolidate`
+        self._resting = 0.0
         self._unprotected: list[str] | None = None  # that have not been named yet
 
     @property
@@ -112,6 +113,7 @@ class TaskProtector(Protector):
     def _install(self, state: _State) -> None:
         self.curvature, self.info, self.known = state.curvature, state.info, state.known
         self._view, self._fitted, self._unprotected = state.view, state.fitted, None
+        self._resting = state.resting
         if self.budget:
             self.budget.close()
         if (budget := state.budget) is not None:
@@ -161,19 +163,25 @@ class TaskProtector(Protector):
         statistics = _statistics.capture(view, lambda n: new.matters(n) if n in names else None)
         held = self.statistics.values()
         before = _State(
-            self.curvature, self.info, self.known, held, self._view, self._fitted, self.budget
+            self.curvature,
+            self.info,
+            self.known,
+            held,
+            self._view,
+            self._fitted,
+            self.budget,
+            self._resting,
         )
         budget = None
         if self.goal and isinstance(batches, Collector):
             task = batches.task(self.model, options["process_group"])
             budget = Budget.after(self, task, estimate, self.goal, view, accumulates)
-        after = _State(new, info, Known.of(view, names), statistics, view, True, budget)
+        after = _State(new, info, Known.of(view, names), statistics, view, True, budget, resting)
         try:
             self._install(after)
         except BaseException:  # Whoever is interrupted will try again, and must not add it twice.
             completely(lambda: self._install(before))
             raise
-        self._resting = resting
 
     def is_where_consolidated(self) -> bool:
         """Whether the weights are those of the latest task's end."""

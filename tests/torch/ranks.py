@@ -3,6 +3,7 @@
 import contextlib
 import copy
 import functools
+import itertools
 import shutil
 from unittest import mock
 
@@ -348,6 +349,19 @@ def fishers():
         sharded_models.compare(model, build(), batches, alone)
 
 
+def shards_refuse_what_one_process_does():
+    mixing = network()
+    mixing[2][1] = Net(lambda _, x: x - x.mean(0))
+    for model, curvature in itertools.product([shard(mixing)], ("diagonal", "kronecker")):
+        with pytest.raises(ValueError, match="affect each other"):
+            EWC(model, 1.0, curvature=curvature).consolidate(OWN)
+    for model, curvature in itertools.product(
+        [network(), shard(network())], ("diagonal", "kronecker")
+    ):
+        with pytest.raises(TypeError):
+            EWC(model, 1.0, curvature=curvature).consolidate([*ALL, None, *ALL], process_group=None)
+
+
 def one_layers_whole_fisher_at_a_time():
     def reduce(totals, names):
         pending.append(len(totals.sums))
@@ -384,7 +398,7 @@ def tensor_parallelism_is_refused():
 CHECKS = [replicas, shards, sharded_after_consolidating, sharded_lora, kronecker, budget]
 CHECKS += [a_save_removes_only_its_own, a_failed_save_leaves_no_copy, shards_after_a_skipped_step]
 CHECKS += [other_engines] if KIND == "cpu" else [offloaded]
-CHECKS += [fishers, one_layers_whole_fisher_at_a_time]
+CHECKS += [fishers, shards_refuse_what_one_process_does, one_layers_whole_fisher_at_a_time]
 if WORLD == 4:
     CHECKS = [on_a_mesh_of_replicas_and_shards, tensor_parallelism_is_refused]
 run([replicas_keep_to_their_own_gpu] * (KIND == "cuda") + CHECKS)

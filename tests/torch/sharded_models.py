@@ -39,6 +39,25 @@ def _stacked_experts():
     return Net(run, gate=nn.Linear(4, 2), a=torch.randn(4, 4), b=torch.randn(4, 4))
 
 
+def _chosen():
+    """Only the last two samples, which are the second rank's, use `b`."""
+    marks = _ROWS[7:, 0, 0]
+
+    def run(self, x):
+        out = torch.zeros_like(x)
+        for weight, rows in (self.a, ~self.late), (self.b, self.late):
+            if rows.any():
+                out = out.index_put((rows,), nn.functional.linear(x[rows], weight))
+        return out
+
+    middle = Net(run, a=torch.randn(4, 4), b=torch.randn(4, 4))
+    model = _between(middle)
+    model.register_forward_pre_hook(
+        lambda _, x: setattr(middle, "late", torch.isin(x[0][:, 0, 0], marks))
+    )
+    return model
+
+
 _GENERATOR = torch.Generator().manual_seed(2)
 _IDS = torch.randint(1, 11, (9, 5), generator=_GENERATOR).to(DEVICE)
 _ROWS, _LABELS = torch.randn(9, 3, 4, generator=_GENERATOR).to(DEVICE), _IDS[:, 0] % 3
@@ -58,6 +77,7 @@ CASES = {
     "checkpointed": (lambda: _language("llama", True), _texts, set()),
     "gpt2": (lambda: _language("gpt2"), _texts, set()),
     "experts": (lambda: _between(_stacked_experts()), _rows, set()),
+    "one expert for each rank": (_chosen, _rows, set()),
     "sorted": (lambda: _between(Net(sorted_rows, a=nn.Linear(4, 4))), _rows, set()),
     "computed": (
         lambda: _between(Net(lambda s, x: x * (s.p * s.p), p=torch.randn(4))),

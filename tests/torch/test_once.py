@@ -604,6 +604,7 @@ def test_a_parameter_frozen_after_its_backward_pass_is_still_protected():
 def test_online_ewc_learns_from_the_raw_gradient_once_beside_another_penalty(explicit):
     weight, _, optimizer = one_weight()
     online = OnlineEWC(_.model, 0.5, fisher_alpha=0.5, hold_fisher=False, detector=Alarms())
+    online.fisher["0"].fill_(2**-40)  # One that is all zeros would be refused.
     online.attach(optimizer), online.consolidate()
     weight.data += 1
     (4 * weight).backward()

@@ -273,6 +273,12 @@ def refusals():
             ewc.attach(engine)
         with pytest.raises(ValueError, match="none of the model's parameters"):
             EWC(network(), 1.0).attach(engine)
+    assert diagonal_fisher(engine, [TOKENS[0]]).info["kind"] == "exact"  # with no labels to go by
+    with pytest.raises(ValueError, match="returns probabilities"):
+        diagonal_fisher(engine_for(nn.Sequential(network(), nn.Sigmoid()), 3), ALL)
+    deepspeed.utils.set_z3_leaf_modules(model := network(), [nn.LayerNorm])
+    with pytest.raises(TypeError, match="LayerNorm is a leaf module"):
+        diagonal_fisher(engine_for(model, 3), ALL)
     with pytest.raises(TypeError, match="Use save"):
         ewc.state_dict()
     for stage, config, message in [

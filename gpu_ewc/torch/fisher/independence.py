@@ -8,6 +8,8 @@ import torch
 from torch import Tensor, nn
 
 from gpu_ewc._compat import torch as compat
+from gpu_ewc.torch._distributed import Ranks
+from gpu_ewc.torch.fisher import batches
 from gpu_ewc.torch.fisher.evaluation import seeded
 from gpu_ewc.torch.fisher.objective import Objective
 
@@ -71,6 +73,23 @@ class Independence:
             self._explain(batch, output)
             return False
         return self.confirm(runs[0], batch, output, [0, last])
+
+    def check_in_step(self, ranks: Ranks, batch: Any, output: Tensor) -> bool:
+        """The same test in as many passes on every rank. Returns whether it need not be repeated."""
+        if self._objective.custom:
+            return True
+        last, runs = len(output) - 1, list[Tensor]()
+        cuts = batches.has_only_rows(batch.kwargs or batch.args)
+        able, several = zip(*ranks.gathered((cuts, last > 0)))
+        if not (all(able) and any(several)):
+            return False
+        with contextlib.suppress(Exception), torch.no_grad():  # Some models need a whole batch.
+            runs = [self._run(batch, rows) for rows in ([0, last], [0, 0], [last, last])]
+        with ranks.together():
+            fits = runs and all(run.shape == _thinned(output[[0, last]]).shape for run in runs)
+            if fits and self._differ(runs[0], torch.stack([runs[1][0], runs[2][1]])):
+                raise _refusal(None)
+        return True
 
     def _check_whole(self, batch: Any, output: Tensor) -> None:
         """The checks that are left for one sample, or for a batch that cannot be cut."""

@@ -3,6 +3,7 @@
 import contextlib
 import functools
 import importlib
+import itertools
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
 
@@ -16,21 +17,23 @@ from gpu_ewc.torch._distributed import Ranks
 from gpu_ewc.torch._model import is_a
 from gpu_ewc.torch.fisher import batches
 
+_HOST = torch.device("cpu")
+
 
 def in_step(
     ranks: Ranks, units: Iterable[Any], done: Callable[[], bool]
 ) -> Iterator[tuple[Any, bool]]:
     """Each unit, and whether it counts. A rank that has run out takes part with a spare one."""
-    units, spare = iter(units), None
+    units, spare = iter(units), list[Any]()
     while True:
         with ranks.together():
-            unit = None if done() else next(units, None)
-        offered = unit if unit is None or (spare is None and ranks.groups) else True
-        offered = batches.to_device(offered, torch.device("cpu"))
-        if not (offers := [x for x in ranks.gathered(offered) if x is not None]):
+            own = [] if done() else list(itertools.islice(units, 1))
+        # Only the first offers are whole units.
+        offer = batches.to_device(own, _HOST) if ranks.groups and not spare else [0] * len(own)
+        if not (offers := [x for each in ranks.gathered(offer) for x in each]):
             return
-        spare = batches.to_device(offers[0], ranks.device) if spare is None else spare
-        yield spare if unit is None else unit, unit is not None
+        spare = spare or batches.to_device(offers[:1], ranks.device)
+        yield (own or spare)[0], bool(own)
 
 
 class Layer(NamedTuple):
@@ -48,13 +51,10 @@ class Layer(NamedTuple):
 def layers_of(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> list[Layer]:
     names, found = {id(p): name for name, p in parameters.items()}, dict[nn.Module, Layer]()
     units = set(_distributed.sharded_modules(model))
-    is_leaf = None if units else importlib.import_module("deepspeed.utils").z3_leaf_module
 
     def visit(module: nn.Module, around: list[nn.Module]) -> None:
         own = {key: p for key, p in compat.members(module)[0].items() if p is not None}
-        # ZeRO gathers for each module, except inside one whose parts the data chooses among.
-        by_zero = is_leaf and (own or is_leaf(module)) and not any(map(is_leaf, around))
-        if not around or module in units or by_zero:
+        if not around or (module in units if units else own):  # ZeRO gathers for each module.
             found.setdefault(module, Layer(module, [], around, []))
             around = [*around, module]
         found[around[-1]].slots.extend(
@@ -71,8 +71,13 @@ def layers_of(model: nn.Module, parameters: Mapping[str, nn.Parameter]) -> list[
 
 
 @contextlib.contextmanager
-def gathered(layers: Sequence[Layer], found: Callable[[str, nn.Parameter], None]) -> Iterator[None]:
-    """Call `found` once for each parameter, with the whole one that the model runs on."""
+def gathered(
+    layers: Sequence[Layer], found: Callable[[str, nn.Parameter], None]
+) -> Iterator[Callable[[], None]]:
+    """Call `found` once for each parameter, with the whole one that the model runs on.
+
+    It gives a function to call before each backward pass.
+    """
     model, seen = layers[0].module, set[str]()
 
     def look(layer: Layer, *_: Any) -> None:
@@ -89,12 +94,13 @@ def gathered(layers: Sequence[Layer], found: Callable[[str, nn.Parameter], None]
             for layer in layers:
                 hook = functools.partial(look, layer)
                 stack.enter_context(layer.module.register_forward_pre_hook(hook))
+            yield lambda: None
         else:  # Under ZeRO a parameter stays the same object. One layer may use another's.
-            _prepare_zero(stack, model)
+            rearm = _prepare_zero(stack, model)
             whole = Layer(model, [slot for layer in layers for slot in layer.slots], [], [])
             hook = functools.partial(look, whole)
             stack.enter_context(model.register_forward_pre_hook(hook))
-        yield
+            yield rearm
 
 
 class _Weight(NamedTuple):
@@ -106,14 +112,29 @@ class _Weight(NamedTuple):
     offset: int
 
 
-def _prepare_zero(stack: contextlib.ExitStack, model: nn.Module) -> None:
+def _prepare_zero(stack: contextlib.ExitStack, model: nn.Module) -> Callable[[], None]:
     if (optimizer := deepspeed.stage3_optimizer(model)) is None:
         raise RuntimeError(
             "ZeRO 3 has partitioned this model, which cannot run until it has an engine. "
             "Consolidate after deepspeed.initialize, or let EWCCallback(budget=...) do so."
         )
-    gathering = importlib.import_module("deepspeed").zero.GatheredParameters
-    by_memory: dict[int, Tensor] = {}
+    package, by_memory = importlib.import_module("deepspeed"), dict[int, Tensor]()
+    gathering, counts = package.zero.GatheredParameters, dict[nn.Module, dict[str, int]]()
+    if leaf := next(filter(package.utils.z3_leaf_module, model.modules()), None):
+        raise TypeError(
+            f"{type(leaf).__name__} is a leaf module of ZeRO 3, whose hooks would take the estimate "
+            "for training. Consolidate before the model is partitioned, or use stage 2 or FSDP2."
+        )
+
+    def begin(*_: Any) -> None:
+        """These passes are no training steps, and must not be taken for the pattern of those."""
+        deepspeed.forget_order(optimizer)
+        counts.clear()
+
+    def rearm() -> None:
+        """ZeRO would gather for the first backward pass of a graph, and for no other."""
+        for module in model.modules():
+            vars(module).update(counts.setdefault(module, deepspeed.backward_counts(module)))
 
     def note(module: nn.Module, _: Any) -> None:
         with compat.without_subclass_hooks():
@@ -138,7 +159,7 @@ def _prepare_zero(stack: contextlib.ExitStack, model: nn.Module) -> None:
         if isinstance(saved, Tensor):
             return saved
         parameter, shape, strides, offset = saved
-        # ZeRO gathers for the first backward pass of a graph, and for no other.
+        # It is gathered already, unless it is used outside its own module.
         with compat.without_subclass_hooks(), gathering(parameter, enabled=not parameter.numel()):
             return parameter.detach().as_strided(
                 shape, strides, parameter.storage_offset() + offset
@@ -147,8 +168,6 @@ def _prepare_zero(stack: contextlib.ExitStack, model: nn.Module) -> None:
     for module in model.modules():
         stack.enter_context(module.register_forward_pre_hook(note))
     stack.enter_context(torch.autograd.graph.saved_tensors_hooks(pack, unpack))
-    # These passes are no training steps, and must not be taken for the pattern of those.
-    stack.enter_context(
-        model.register_forward_pre_hook(lambda *_: deepspeed.forget_order(optimizer))
-    )
+    stack.enter_context(model.register_forward_pre_hook(begin))
     stack.callback(optimizer.empty_partition_cache)
+    return rearm

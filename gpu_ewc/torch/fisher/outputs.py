@@ -4,14 +4,16 @@ from typing import Any
 
 from torch import Tensor
 
+from gpu_ewc._compat import deepspeed
 from gpu_ewc._compat import torch as compat
 from gpu_ewc.torch.fisher import advice
 from gpu_ewc.torch.fisher.padding import IGNORED, Example
 from gpu_ewc.torch.fisher.reader import Reader
 
+_COPIES = {"View", "UnsafeView", "ReshapeAlias", "ToCopy", "Clone", *deepspeed.NODES}
 # Nodes that leave the last axis what it was, if they leave its length.
-_KEEPS_LAST_AXIS = "View UnsafeView ReshapeAlias ToCopy Clone Add Mul Div Tanh LogSoftmax Slice"
-_REARRANGES = "View UnsafeView ReshapeAlias ToCopy Clone Squeeze Unsqueeze Permute Transpose Select"
+_KEEPS_LAST_AXIS = _COPIES | {"Add", "Mul", "Div", "Tanh", "LogSoftmax", "Slice"}
+_REARRANGES = _COPIES | {"Squeeze", "Unsqueeze", "Permute", "Transpose", "Select"}
 
 
 def as_logits(
@@ -59,7 +61,7 @@ def _is_one_hot(labels: Tensor) -> bool:
 def _last_operation(output: Tensor) -> str:
     """The last one that did more than rearrange or copy values."""
     node: Any = output.grad_fn
-    while compat.operation(node) in _REARRANGES.split():
+    while compat.operation(node) in _REARRANGES:
         node = node.next_functions[0][0]
     return compat.operation(node)
 
@@ -86,7 +88,7 @@ def _ends_in_product(output: Tensor) -> bool:
         name, rule = compat.operation(node), getattr(getattr(node, "tapped", None), "rule", None)
         if rule == "linear" or name in ("Addmm", "Mm"):
             return True
-        if rule != "elementwise" and name not in _KEEPS_LAST_AXIS.split():
+        if rule != "elementwise" and name not in _KEEPS_LAST_AXIS:
             return False
         node = next((parent for parent, _ in node.next_functions if parent is not None), None)
     return False

@@ -91,7 +91,7 @@ class ShardedEstimator(Estimator):
         split = self._objective.split
         parts = (x for given in data for x in split(given, most and most - self.samples))
         with contextlib.ExitStack() as stack:
-            stack.enter_context(lockstep.gathered(self._layers, self._adopt))
+            self._rearm = stack.enter_context(lockstep.gathered(self._layers, self._adopt))
             for layer in self._layers[1:]:
                 hook = functools.partial(self._watch_for_backward, layer)
                 stack.enter_context(layer.module.register_forward_hook(hook))
@@ -149,6 +149,7 @@ class ShardedEstimator(Estimator):
         if any(wanted):
             self._squared, self._entered = set().union(*filter(None, names)), []
             vector = torch.zeros_like(output) if vector is None else vector
+            self._rearm()
             gradients_of(output, vector, inputs, reentrant, True)
             self._squared = None
         return any(wanted)
@@ -163,7 +164,8 @@ class ShardedEstimator(Estimator):
 
     def _add(self, part: Any, room: int | None) -> None:
         objective, watcher = self._objective, self._watcher
-        batch = objective.read(part)
+        with self.ranks.together():
+            batch = objective.read(part)
         with watcher.watching():
             with self.ranks.together():
                 output = objective.checked(batch)
@@ -180,7 +182,10 @@ class ShardedEstimator(Estimator):
             watcher.listener = lambda *_: None
             while self._pass(output, [watcher.token], graph.opaque, None):
                 pass
-        del output
+        output = output.detach()
+        self._checked_one = self._checked_one or self._independence.check_in_step(
+            self.ranks, batch, output
+        )
         slow = slow if count else set()
         if everywhere := set().union(*self.ranks.gathered(slow)):
             self._add_alone(part, count, slow, everywhere)

@@ -47,7 +47,7 @@ class KroneckerEstimator:
         self._names = {id(p): name for name, p in parameters.items()}
         self._odd: set[str] = set()
         self._for_odd: dict[frozenset[str], Estimator] = {}
-        self._checked = objective.custom or bool(self._ranks.groups)
+        self._checked, self._rearm = objective.custom, lambda: None
         self._signs = torch.Generator().manual_seed(
             dist.get_rank() if _distributed.is_running() else 0
         )
@@ -65,7 +65,7 @@ class KroneckerEstimator:
             stack.enter_context(_quantised.tapped(objective.model, self._names, self._watcher.tap))
             if self._ranks.groups:
                 layers = lockstep.layers_of(objective.model, self._parameters)
-                stack.enter_context(lockstep.gathered(layers, self._adopt))
+                self._rearm = stack.enter_context(lockstep.gathered(layers, self._adopt))
             for part, counts in lockstep.in_step(
                 self._ranks, parts(), lambda: self.samples == most
             ):
@@ -77,7 +77,8 @@ class KroneckerEstimator:
 
     def _add(self, part: Any, room: int | None) -> None:
         objective, watcher = self._objective, self._watcher
-        batch = objective.read(part)
+        with self._ranks.together():
+            batch = objective.read(part)
         try:
             with watcher.watching():
                 with self._ranks.together():
@@ -88,15 +89,24 @@ class KroneckerEstimator:
         except NestedGradientError:  # Taps would hide the second-order terms.
             self._odd, self._watcher = set(self._parameters), Watcher({}, objective.is_in_batch)
             return self._add(part, room)
-        if not self._checked and len(output) > 1:
-            precision = precision_of(objective.model, watcher.dtypes)
-            device, self._checked = _distributed.compute_device(objective.model), True
-            Independence(objective, device, precision).can_split(batch, output.detach())
+        if not self._checked:
+            self._checked = self._check_independence(batch, output.detach())
         if directions and count:
             self.samples += count
             self.predictions += sum(directions.predictions[:count])
             self.kinds.add(directions.kind)
         return self._add_odd([part] if count else [], count)
+
+    def _check_independence(self, batch: Any, output: Tensor) -> bool:
+        """Returns whether this batch has settled it."""
+        model = self._objective.model
+        precision = precision_of(model, self._watcher.dtypes)
+        independence = Independence(self._objective, _distributed.compute_device(model), precision)
+        if self._ranks.groups:
+            return independence.check_in_step(self._ranks, batch, output)
+        if len(output) > 1:
+            independence.can_split(batch, output)
+        return len(output) > 1
 
     def _send(self, output: Tensor, directions: Directions | None) -> None:
         watcher, graph, passes = (
@@ -132,6 +142,7 @@ class KroneckerEstimator:
             )
             if directions and real and directions.kind != "sampled":
                 vector = self._with_random_signs(vector)
+            self._rearm()
             gradients_of(output, vector, [watcher.token], graph.opaque, turn + 1 < turns)
         # Uses inside a reentrant checkpoint are not in the graph until the backward pass.
         self._odd |= watcher.computed | {
