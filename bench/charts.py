@@ -70,7 +70,7 @@ def frontier(runs):
 
 
 def rivals(permutations, runs):
-    """For the README: each method at its best on ten tasks, and the trade-off on a language model."""
+    """For the README: each method's best on ten tasks, and a language model's trade-off."""
     figure, (bars, curves) = _panels(2)
     names = {"none": "no protection", "diagonal": "classic, diagonal EWC"}
     names |= {REPLAY: "replay of old data", "kronecker": "gpu_ewc's Kronecker EWC"}

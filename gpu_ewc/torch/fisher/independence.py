@@ -75,7 +75,7 @@ class Independence:
         return self.confirm(runs[0], batch, output, [0, last])
 
     def check_in_step(self, ranks: Ranks, batch: Any, output: Tensor) -> bool:
-        """The same test in as many passes on every rank. Returns whether it need not be repeated."""
+        """The same test in as many passes on every rank. Returns whether it is settled."""
         if self._objective.custom:
             return True
         last, runs = len(output) - 1, list[Tensor]()

@@ -122,8 +122,8 @@ def _prepare_zero(stack: contextlib.ExitStack, model: nn.Module) -> Callable[[],
     gathering, counts = package.zero.GatheredParameters, dict[nn.Module, dict[str, int]]()
     if leaf := next(filter(package.utils.z3_leaf_module, model.modules()), None):
         raise TypeError(
-            f"{type(leaf).__name__} is a leaf module of ZeRO 3, whose hooks would take the estimate "
-            "for training. Consolidate before the model is partitioned, or use stage 2 or FSDP2."
+            f"{type(leaf).__name__} is a leaf module of ZeRO 3, whose hooks would take the "
+            "estimate for training. Consolidate before partitioning, or use stage 2 or FSDP2."
         )
 
     def begin(*_: Any) -> None:

@@ -2,7 +2,7 @@
 
 import contextlib
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from typing import Any
 
 import torch
@@ -47,7 +47,8 @@ class KroneckerEstimator:
         self._names = {id(p): name for name, p in parameters.items()}
         self._odd: set[str] = set()
         self._for_odd: dict[frozenset[str], Estimator] = {}
-        self._checked, self._rearm = objective.custom, lambda: None
+        self._checked = objective.custom
+        self._rearm: Callable[[], None] = lambda: None
         self._signs = torch.Generator().manual_seed(
             dist.get_rank() if _distributed.is_running() else 0
         )
