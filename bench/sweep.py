@@ -117,7 +117,7 @@ def backward(model, device):
 def online(model, device):
     never = types.SimpleNamespace(update=lambda _: None, drift_detected=False)
     ewc, optimizer = OnlineEWC(model, 1.0, detector=never), with_gradients(model)
-    ewc.attach(optimizer), ewc.consolidate()
+    ewc.attach(optimizer), optimizer.step(), ewc.consolidate()
     columns = [[p.detach().clone() for p in model.parameters()] for _ in range(4)]
     return (
         28,

@@ -64,6 +64,9 @@ class _Stream:
     wait_event = wait_stream = _Event.__init__
     synchronize = machine.wait
 
+    def is_capturing(self):
+        return False
+
 
 _defaults = [_Stream(index, handle=0) for index in range(machine.DEVICES)]
 _streams = list(_defaults)
