@@ -117,6 +117,8 @@ def backward(model, device):
 def online(model, device):
     never = types.SimpleNamespace(update=lambda _: None, drift_detected=False)
     ewc, optimizer = OnlineEWC(model, 1.0, detector=never), with_gradients(model)
+    for parameter in model.parameters():
+        parameter.grad.normal_()
     ewc.attach(optimizer), optimizer.step(), ewc.consolidate()
     columns = [[p.detach().clone() for p in model.parameters()] for _ in range(4)]
     return (
