@@ -116,7 +116,6 @@ vars(torch.cuda).update(
 )
 for _module in torch.cuda, torch.cuda.random:
     _module.get_rng_state, _module.set_rng_state = lambda *_: torch.get_rng_state(), _nothing
-torch.accelerator.current_stream = torch.cuda.current_stream
 torch.backends.cudnn.is_acceptable = lambda tensor: False
 torch.distributed.Logger.set_runtime_stats_and_log = _nothing  # DDP's timer needs real events.
 

@@ -58,6 +58,8 @@ def same(ours, theirs):
 
 def run(checks):
     torch.set_num_threads(1)
+    if KIND == "cuda" and machine.served:  # FSDP2 needs it, but torch.compile cannot take it.
+        torch.accelerator.current_stream = torch.cuda.current_stream
     backend = "gloo" if KIND == "cpu" else "cuda:gloo" if machine.served else "nccl"
     dist.init_process_group(
         backend, f"file://{FOLDER}/store-{WORLD}", timedelta(seconds=60), WORLD, RANK
